@@ -233,6 +233,9 @@ typedef struct fi_options {
     fi_precision precision; /* the types of the model's inputs and outputs never change */
     bool no_tuning;         /* no autotuning: take the tactics that are guessed to be fastest */
     bool portable;          /* leave out the tactics that need one particular architecture */
+    /* With FI_PRECISION_FP16, tactics may add short runs of products in float16, which GeForce
+       cards do twice as fast. It adds error, and a run that passes 65504 overflows. */
+    bool fp16_sums;
     /* A name below that matches nothing in the model, or no tactic, fails the load. */
     const fi_tactic_rule *tactic_rules;
     int tactic_rule_count;
@@ -252,11 +255,17 @@ typedef struct fi_options {
        $FASTINFER_CACHE_MIB (256). Where others can write, it is kept in a private subfolder. */
     const char *cache_dir;
     const char *data_dir; /* where external weights are; fi_load_file defaults to the model's */
-    size_t memory_limit;  /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
+    /* For fi_load_memory: the file that the model came from. It is not read, but external weights
+       are found as if it were. */
+    const char *source_path;
+    size_t memory_limit; /* bytes of GPU memory, for the model and its contexts; 0 is no limit */
     fi_allocator allocator;
     void (*log)(void *user, const char *line); /* what is compiled, timed and chosen */
     void (*progress)(void *user, const char *stage, int done, int total);
     void *user; /* passed to `log` and `progress` */
+    /* Such as "sm_86": run that architecture's plan on this GPU, with only its instructions, shared
+       memory and ways to launch. NULL means $FASTINFER_AS_ARCH, and "" this GPU's own. */
+    const char *as_architecture;
 } fi_options;
 
 typedef struct fi_model fi_model;
@@ -268,6 +277,11 @@ typedef struct fi_model fi_model;
 fi_model *fi_load_file(const char *path, const fi_options *options, fi_error *error);
 fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *options,
                          fi_error *error);
+/* Whether fastinfer supports every node that this ONNX model's outputs need; if not, the message
+   says what the first one lacks. It needs no GPU, and ignores the types of
+   inputs and outputs, so a model of one node asks about that node. */
+fi_status fi_check_support(const void *bytes, size_t size, const fi_options *options,
+                           fi_error *error);
 /* Writes, atomically, one file with the model, its weights, and the kernels and tuning that it
    holds so far. Both loaders read it, and take from it each of the options from `precision` to
    `holds_kv_cache` that is left zero. It holds GPU code: trust it as you would a program. */
@@ -353,6 +367,19 @@ fi_context *fi_context_create(fi_model *model, const fi_context_options *options
 /* Waits for the context's work. NULL is allowed. */
 void fi_context_free(fi_context *context);
 
+/* Moves the context to another stream, or for NULL to its own, and does not wait. What it does from
+   now on follows what it has queued, unless either stream is being captured. After fi_run or
+   fi_wait this makes no CUDA call, so each run may have a stream of its own. */
+fi_status fi_set_stream(fi_context *context, void *stream, fi_error *error);
+
+/* Is called once in a run, when every output's `type`, `rank` and `shape` are known, and before any
+   is written. It sets the `data` of each, and may change its `memory`. One that is left NULL is
+   lent, and one may overlap an input. False fails the run. It must not use the context. */
+typedef bool fi_output_allocator(void *user, fi_tensor *outputs, int count);
+/* From now on fi_run and fi_enqueue ask it for the outputs' memory, and ignore the `data` that they
+   are given. NULL ends that. */
+void fi_set_output_allocator(fi_context *context, fi_output_allocator *allocate, void *user);
+
 /* Runs the model and waits for it. Tensors are in the model's order. Optional inputs may follow the
    required ones, here and in every call that takes inputs. One that is past `input_count`, or has
    FI_NO_TYPE, keeps its default.
@@ -372,7 +399,7 @@ fi_status fi_run(fi_context *context, const fi_tensor *inputs, int input_count, 
    tensor alive, and read no output, until the stream has passed it or fi_wait has returned.
 
    This call, and no other on the context, may be captured into your own CUDA graph. Run the same
-   shapes, in the same kinds of memory, once first: during a capture, a call that would have to
+   shapes, in the same kinds of memory, just before: during a capture, a call that would have to
    plan, allocate or wait is refused, and leaves the capture open. A run whose shapes, branches
    or loops depend on values on the device cannot be captured. Your graph points into the context's
    memory, so launch it only while the context lives, and has had no new shape, fi_prepare or
@@ -393,7 +420,8 @@ fi_status fi_output_shapes(fi_context *context, const fi_tensor *inputs, int inp
    All shapes that the model has been prepared for span its *range*, and this call covers that too:
    afterwards no run within it plans, compiles or allocates. In the range, each axis lies between
    its least and its most, axes of one name vary together, and no input has more elements than when
-   it was largest. Sizes that depend on data are covered near those which the given data lead to. */
+   it was largest. Sizes that depend on data are covered near those which the given data lead to.
+   States are left as they are, and so still take memory as they grow. */
 fi_status fi_prepare(fi_context *context, const fi_tensor *inputs, int input_count,
                      fi_error *error);
 /* Covers the range between two sets of shapes. It tunes once and makes no plan for either alone, so
@@ -428,6 +456,30 @@ fi_status fi_reorder_state(fi_context *context, const int32_t *rows, int count, 
 fi_status fi_get_state(fi_context *context, int index, fi_tensor *tensor, fi_error *error);
 /* Copies it, and waits. Zeros stand for `data` that is NULL. */
 fi_status fi_set_state(fi_context *context, int index, const fi_tensor *value, fi_error *error);
+
+/* ---- Device memory and streams, for a program that has no CUDA of its own ---- */
+
+/* A GPU's primary context. Any thread may use it. */
+typedef struct fi_gpu fi_gpu;
+
+int fi_gpu_count(fi_error *error); /* 0, with the reason, if there is none */
+fi_gpu *fi_gpu_open(int device, fi_error *error);
+/* Free its memory and its streams first. NULL is allowed. */
+void fi_gpu_close(fi_gpu *gpu);
+/* Aligned to 256 bytes. What has been freed is used again, so a loop is quick, and meets
+   the same addresses. It does not count against a model's `memory_limit`. */
+void *fi_gpu_allocate(fi_gpu *gpu, size_t bytes, fi_error *error);
+/* No queued work may still use it. NULL is allowed. */
+void fi_gpu_free(fi_gpu *gpu, void *data);
+/* Gives what has been freed back to the driver. */
+void fi_gpu_trim(fi_gpu *gpu);
+/* Copies each tensor of `from` to the `data` and `memory` of its like in `to`, after the work on
+   `stream`, and waits. NULL is the default stream. */
+fi_status fi_gpu_copy(fi_gpu *gpu, const fi_tensor *to, const fi_tensor *from, int count,
+                      void *stream, fi_error *error);
+/* Its work follows that of the default stream, and of no other. */
+void *fi_gpu_create_stream(fi_gpu *gpu, fi_error *error);
+void fi_gpu_free_stream(fi_gpu *gpu, void *stream);
 
 /* ---- Looking inside ---- */
 
@@ -469,8 +521,9 @@ typedef struct fi_launch_info {
     /* The least times that this GPU's arithmetic and its memory allow; 0 on FI_DEVICE_CPU. The
        larger, divided by `median_ms`, is the fraction of its limit that the launch reaches. */
     double compute_limit_ms, memory_limit_ms;
-    double median_ms; /* fi_profile only */
-    double share;     /* fi_profile only: of the sum over all launches, from 0 to 1 */
+    double median_ms;          /* fi_profile only */
+    double share;              /* fi_profile only: of the sum over all launches, from 0 to 1 */
+    const char *why_in_floats; /* why a quantized convolution or matmul ran in floats, or "" */
 } fi_launch_info;
 
 /* What became of an ONNX node. */
@@ -1605,6 +1658,134 @@ fi__key fi__mix_size(fi__key key, fi__size size) {
 fi__key fi__mix_sizes(fi__key key, const fi__size *sizes, int count) {
     for (int i = 0; i < count; i++) key = fi__mix_size(key, sizes[i]);
     return key;
+}
+#line 1 "src/base/grids.c"
+#line 1 "src/base/grids.h"
+/* The types that tensors are quantized to. Each is a grid of numbers, which are its levels. */
+#ifndef FI__GRIDS_H
+#define FI__GRIDS_H
+
+#line 1 "src/base/types.h"
+/* Element types and single values. */
+#ifndef FI__TYPES_H
+#define FI__TYPES_H
+
+
+
+static inline bool fi__is_half(fi_type type) { return type == FI_F16 || type == FI_BF16; }
+static inline bool fi__is_float(fi_type type) {
+    return type == FI_F32 || type == FI_F64 || fi__is_half(type);
+}
+/* The 8-bit floats and the 4-bit types: a byte each, which can be moved but not computed with. */
+static inline bool fi__is_code(fi_type type) { return type > FI_BF16; }
+static inline bool fi__is_signed_integer(fi_type type) {
+    return type == FI_I8 || type == FI_I16 || type == FI_I32 || type == FI_I64;
+}
+
+/* Its name in kernels, where a value with no type is an index. */
+FI__LIB const char *fi__stored_type(fi_type type);
+
+/* One element: `real` for float types, otherwise `integer` (uint64 and codes as bit patterns). */
+typedef union fi__number {
+    double real;
+    int64_t integer;
+} fi__number;
+
+static inline fi__number fi__integer(int64_t integer) {
+    fi__number number;
+    number.integer = integer;
+    return number;
+}
+
+/* `data` need not be aligned. Writing rounds floats to nearest even, and wraps integers. */
+FI__LIB fi__number fi__read_number(fi_type type, const void *data, int64_t index);
+FI__LIB void fi__write_number(fi_type type, void *data, int64_t index, fi__number number);
+/* ONNX's Cast. Floats become integers by truncation; NaN gives 0, and the int64 range saturates. */
+FI__LIB fi__number fi__convert_number(fi__number number, fi_type from, fi_type to);
+
+#endif
+#line 6 "src/base/grids.h"
+
+typedef struct fi__grid {
+    fi_type type;
+    int bits;
+    double lowest, highest;
+    int fraction_bits, bias; /* 0 for integers */
+    /* Bit patterns, or 0 for none. A float whose NaN is its sign bit has no negative zero. */
+    int nan, infinity;
+} fi__grid;
+
+/* NULL for any other type. */
+FI__LIB const fi__grid *fi__grid_of(fi_type type);
+static inline bool fi__is_small_float(fi_type type) {
+    return fi__is_code(type) && fi__grid_of(type)->fraction_bits;
+}
+static inline bool fi__is_byte_integer(fi_type type) { return type == FI_U8 || type == FI_I8; }
+
+/* The level nearest to `steps`, with ties to even, plus `zero`; saturated, and as it is stored. A
+   small float adds `zero` before it rounds. NaN gives an integer's lowest level. */
+FI__LIB fi__number fi__nearest_level(const fi__grid *grid, double steps, double zero);
+/* What a stored number of any type stands for. */
+FI__LIB double fi__decoded_number(fi_type type, fi__number stored);
+
+#endif
+#line 2 "src/base/grids.c"
+
+#include <math.h>
+
+const fi__grid *fi__grid_of(fi_type type) {
+    static const fi__grid grids[] = {{FI_U8, 8, 0, UINT8_MAX, 0, 0, 0, 0},
+                                     {FI_I8, 8, INT8_MIN, INT8_MAX, 0, 0, 0, 0},
+                                     {FI_U16, 16, 0, UINT16_MAX, 0, 0, 0, 0},
+                                     {FI_I16, 16, INT16_MIN, INT16_MAX, 0, 0, 0, 0},
+                                     {FI_U4, 4, 0, 15, 0, 0, 0, 0},
+                                     {FI_I4, 4, -8, 7, 0, 0, 0, 0},
+                                     {FI_F8_E4M3FN, 8, -448, 448, 3, 7, 0x7f, 0},
+                                     {FI_F8_E4M3FNUZ, 8, -240, 240, 3, 8, 0x80, 0},
+                                     {FI_F8_E5M2, 8, -57344, 57344, 2, 15, 0x7e, 0x7c},
+                                     {FI_F8_E5M2FNUZ, 8, -57344, 57344, 2, 16, 0x80, 0},
+                                     {FI_F4_E2M1, 4, -6, 6, 1, 1, 0, 0}};
+    for (int i = 0; i < FI__COUNT(grids); i++)
+        if (grids[i].type == type) return &grids[i];
+    return NULL;
+}
+
+static int fi__sign_bit(const fi__grid *grid) { return 1 << (grid->bits - 1); }
+
+static int fi__encode_small_float(const fi__grid *grid, double x) {
+    int sign = signbit(x) ? fi__sign_bit(grid) : 0, lowest_exponent = 1 - grid->bias;
+    if (isnan(x)) return sign | grid->nan;
+    double size = fmin(fabs(x), grid->highest);
+    int exponent = size > 0 ? FI__MAX(ilogb(size), lowest_exponent) : lowest_exponent;
+    /* The hidden bit, and any carry from rounding, add to the exponent field. */
+    int code = ((exponent - lowest_exponent) << grid->fraction_bits) +
+               (int)nearbyint(ldexp(size, grid->fraction_bits - exponent));
+    return code || grid->nan != fi__sign_bit(grid) ? sign | code : 0;
+}
+
+static double fi__decode_small_float(const fi__grid *grid, int code) {
+    int sign = fi__sign_bit(grid), rank = code & (sign - 1), hidden = 1 << grid->fraction_bits;
+    int exponent = rank / hidden;
+    double size = ldexp(exponent ? hidden + rank % hidden : rank,
+                        FI__MAX(exponent, 1) - grid->bias - grid->fraction_bits);
+    if (size > grid->highest) size = rank == grid->infinity ? INFINITY : NAN;
+    if (code == sign && grid->nan == sign) size = NAN;
+    return code & sign ? -size : size;
+}
+
+fi__number fi__nearest_level(const fi__grid *grid, double steps, double zero) {
+    if (grid->fraction_bits) /* adding 0 would take the sign off -0 */
+        return fi__integer(fi__encode_small_float(grid, zero != 0 ? steps + zero : steps));
+    int64_t level = (int64_t)fmin(fmax(nearbyint(steps) + zero, grid->lowest), grid->highest);
+    return fi__integer(grid->bits == 4 ? level & 0xf : level);
+}
+
+double fi__decoded_number(fi_type type, fi__number stored) {
+    if (!fi__is_code(type)) return fi__convert_number(stored, type, FI_F64).real;
+    const fi__grid *grid = fi__grid_of(type);
+    int code = (int)stored.integer & (2 * fi__sign_bit(grid) - 1);
+    if (grid->fraction_bits) return fi__decode_small_float(grid, code);
+    return code > grid->highest ? code - 2 * fi__sign_bit(grid) : code;
 }
 #line 1 "src/base/guards.c"
 /* Guards. Each says that a formula lies in an interval. */
@@ -4127,46 +4308,7 @@ bool fi__matches(const char *string, const char *pattern) {
     return !pattern[strspn(pattern, "*")];
 }
 #line 1 "src/base/types.c"
-#line 1 "src/base/types.h"
-/* Element types and single values. */
-#ifndef FI__TYPES_H
-#define FI__TYPES_H
 
-
-
-static inline bool fi__is_half(fi_type type) { return type == FI_F16 || type == FI_BF16; }
-static inline bool fi__is_float(fi_type type) {
-    return type == FI_F32 || type == FI_F64 || fi__is_half(type);
-}
-/* The 8-bit floats and the 4-bit types: a byte each, which can be moved but not computed with. */
-static inline bool fi__is_code(fi_type type) { return type > FI_BF16; }
-static inline bool fi__is_signed_integer(fi_type type) {
-    return type == FI_I8 || type == FI_I16 || type == FI_I32 || type == FI_I64;
-}
-
-/* Its name in kernels, where a value with no type is an index. */
-FI__LIB const char *fi__stored_type(fi_type type);
-
-/* One element: `real` for float types, otherwise `integer` (uint64 and codes as bit patterns). */
-typedef union fi__number {
-    double real;
-    int64_t integer;
-} fi__number;
-
-static inline fi__number fi__integer(int64_t integer) {
-    fi__number number;
-    number.integer = integer;
-    return number;
-}
-
-/* `data` need not be aligned. Writing rounds floats to nearest even, and wraps integers. */
-FI__LIB fi__number fi__read_number(fi_type type, const void *data, int64_t index);
-FI__LIB void fi__write_number(fi_type type, void *data, int64_t index, fi__number number);
-/* ONNX's Cast. Floats become integers by truncation; NaN gives 0, and the int64 range saturates. */
-FI__LIB fi__number fi__convert_number(fi__number number, fi_type from, fi_type to);
-
-#endif
-#line 2 "src/base/types.c"
 
 #include <math.h>
 
@@ -4312,19 +4454,21 @@ enum {
 #define FI__SYSTEM_SHARED_BYTES 1024
 
 enum {
-    FI__HAS_MMA = 1, /* mma.sync m16n8k16, with TF32, bfloat16 and cp.async */
+    FI__HAS_MMA = 1, /* mma.sync m16n8k16, TF32, bfloat16 and cp.async; Turing has m16n8k8 */
     /* Programmatic dependent launch (PDL): a kernel may start while the one before it finishes. */
     FI__HAS_PDL = 2,
     FI__HAS_WGMMA = 4,                   /* with TMA and thread block clusters */
+    FI__HAS_FP8 = 8,                     /* tensor cores that multiply 8-bit floats */
     FI__ONE_ARCHITECTURE = FI__HAS_WGMMA /* what the option `portable` does without */
 };
 
-/* Arithmetic that has a rate of its own. TF32 and half precision are on the tensor cores. */
+/* Arithmetic that has a rate of its own. TF32, half precision and bytes are on the tensor cores. */
 typedef enum fi__unit {
     FI__FLOAT_UNIT,
     FI__DOUBLE_UNIT,
     FI__TF32_UNIT,
     FI__HALF_UNIT,
+    FI__BYTE_UNIT, /* int8, and fp8 where the card has it */
     FI__UNIT_COUNT
 } fi__unit;
 
@@ -4337,6 +4481,7 @@ typedef struct fi__card {
     double cycles;
     double memory_rate, cache_bytes;                             /* of device memory, and of L2 */
     double flops_per_cycle[FI__UNIT_COUNT], mma_flops_per_cycle; /* of one multiprocessor */
+    bool slows_wide_sums; /* its tensor cores add in float16 at twice those rates */
 } fi__card;
 
 /* The best-known card of the nearest architecture that is no newer. */
@@ -4344,8 +4489,18 @@ FI__LIB fi__card fi__typical_card(int capability);
 /* The same for a name such as "sm_90". */
 FI__LIB fi__card fi__card_named(fi__job *job, const char *architecture);
 
+/* Mends the figures that a driver gives wrongly or not at all, once the others are in. */
+FI__LIB void fi__correct_card(fi__card *card, const char *name);
+/* Leaves a card only the features and shared memory of `other`. Its size and rates stay. */
+FI__LIB void fi__narrow_card(fi__job *job, fi__card *card, const fi__card *other);
+
 static inline double fi__flop_rate(const fi__card *card, fi__unit unit) {
     return card->flops_per_cycle[unit] * card->cycles * card->multiprocessors;
+}
+
+/* Whether its tensor cores take operands of this float type; float32 as TF32. */
+static inline bool fi__has_mma_for(const fi__card *card, fi_type type) {
+    return type == FI_F16 || card->features & FI__HAS_MMA;
 }
 
 /* Under matrix work, a card's power limit holds its clock below the highest. */
@@ -4420,6 +4575,7 @@ enum {
     FI__CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     FI__CU_STREAM_CAPTURE_STATUS_NONE = 0,
     FI__CU_EVENT_RECORD_EXTERNAL = 1,
+    FI__CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0,
     FI__CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
     FI__CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 = 11,
     FI__CU_TENSOR_MAP_SWIZZLE_32B = 1,
@@ -4430,11 +4586,16 @@ enum {
     FI__CUDA_R_32F = 0,
     FI__CUDA_R_64F = 1,
     FI__CUDA_R_16F = 2,
+    FI__CUDA_R_8I = 3,
+    FI__CUDA_R_32I = 10,
     FI__CUDA_R_16BF = 14,
+    FI__CUDA_R_8F_E4M3 = 28,
+    FI__CUDA_R_8F_E5M2 = 29,
     FI__CUBLAS_STATUS_NOT_SUPPORTED = 15,
     FI__CUBLAS_OP_T = 1,
     FI__CUBLAS_COMPUTE_32F = 68,
     FI__CUBLAS_COMPUTE_64F = 70,
+    FI__CUBLAS_COMPUTE_32I = 72,
     FI__CUBLAS_COMPUTE_32F_FAST_TF32 = 77,
     FI__CUBLASLT_MATMUL_DESC_TRANSA = 3,
     FI__CUBLASLT_MATMUL_DESC_TRANSB = 4,
@@ -4527,6 +4688,7 @@ typedef struct fi__cublasLtMatmulHeuristicResult_t {
     X(cuStreamCreate, (void **stream, unsigned flags)) \
     X(cuStreamDestroy_v2, (void *stream)) \
     X(cuStreamSynchronize, (void *stream)) \
+    X(cuStreamWaitEvent, (void *stream, void *event, unsigned flags)) \
     X(cuThreadExchangeStreamCaptureMode, (int *mode)) \
     X(cuStreamIsCapturing, (void *stream, int *status)) \
     X(cuStreamBeginCapture_v2, (void *stream, int mode)) \
@@ -4629,8 +4791,9 @@ typedef struct fi__device {
     FI__DRIVER_FUNCTIONS(FI__FUNCTION_POINTER)
     int driver_version; /* such as 1203 for CUDA 12.3 */
     int handle;
-    void *context; /* NULL until it is open */
-    fi__card card;
+    void *context;      /* NULL until it is open */
+    fi__card card;      /* what plans are made for */
+    fi__card real_card; /* the same, unless it runs as another architecture */
     char name[256];
 } fi__device;
 
@@ -4638,7 +4801,11 @@ FI__LIB void fi__check_cuda(fi__job *job, const fi__device *device, int status, 
 #define FI__CUDA(job, device, function, ...)                                                       \
     fi__check_cuda(job, device, (device)->function(__VA_ARGS__), #function)
 
+/* Loads the driver into `device`, and fails if that has no GPU. */
+FI__LIB int fi__count_devices(fi__job *job, fi__device *device);
 FI__LIB void fi__open_device(fi__job *job, fi__device *device, int ordinal);
+/* Makes an open device pass for one such as "sm_86", and adds that to its name. */
+FI__LIB void fi__run_as(fi__job *job, fi__device *device, const char *architecture);
 FI__LIB void fi__close_device(fi__device *device);
 
 typedef struct fi__device_scope {
@@ -4725,6 +4892,7 @@ typedef struct fi__gemm_sizes {
 /* result = relu(left * right + addend + bias), with the last three optional. */
 typedef struct fi__gemm {
     fi_type operand_type, result_type;
+    fi_type right_type; /* only operands of 8 bits may differ */
     fi__size batch, rows, columns, depth;
     fi__matrix_layout layouts[FI__GEMM_RESULT + 1];
     fi__gemm_sizes typical; /* those that its algorithm is chosen for */
@@ -4902,17 +5070,29 @@ static fi__gemm_sizes fi__gemm_sizes_in(const int64_t *values, const fi__gemm *g
 /* ---- Products ---- */
 
 static int fi__blas_type(fi_type type) {
-    return type == FI_F16    ? FI__CUDA_R_16F
-           : type == FI_BF16 ? FI__CUDA_R_16BF
-           : type == FI_F64  ? FI__CUDA_R_64F
-                             : FI__CUDA_R_32F;
+    switch (type) {
+    case FI_F16: return FI__CUDA_R_16F;
+    case FI_BF16: return FI__CUDA_R_16BF;
+    case FI_F64: return FI__CUDA_R_64F;
+    case FI_I8: return FI__CUDA_R_8I;
+    case FI_I32: return FI__CUDA_R_32I;
+    case FI_F8_E4M3FN: return FI__CUDA_R_8F_E4M3;
+    case FI_F8_E5M2: return FI__CUDA_R_8F_E5M2;
+    default: return FI__CUDA_R_32F;
+    }
+}
+
+/* That of its sums, and of alpha and beta. */
+static fi_type fi__sum_type(const fi__gemm *gemm) {
+    return gemm->operand_type == FI_F64 ? FI_F64 : gemm->operand_type == FI_I8 ? FI_I32 : FI_F32;
 }
 
 static void fi__describe_matrix(fi__blas_request *r, int which) {
     const fi__gemm *gemm = r->gemm;
+    const fi_type types[] = {gemm->operand_type, gemm->right_type, gemm->result_type,
+                             gemm->result_type};
     int32_t batch = (int32_t)r->sizes->batch;
-    FI__BLAS(r, cublasLtMatrixLayoutCreate, &r->layouts[which],
-             fi__blas_type(which <= FI__GEMM_RIGHT ? gemm->operand_type : gemm->result_type),
+    FI__BLAS(r, cublasLtMatrixLayoutCreate, &r->layouts[which], fi__blas_type(types[which]),
              (uint64_t)fi__matrix_extent(gemm, r->sizes, which, false),
              (uint64_t)fi__matrix_extent(gemm, r->sizes, which, true), r->sizes->leading[which]);
     if (batch == 1) return;
@@ -4927,15 +5107,15 @@ static void fi__begin_blas_request(fi__blas_request *r, fi__blas *blas, const fi
     r->blas = blas;
     r->gemm = gemm;
     r->sizes = sizes;
-    bool is_double = gemm->operand_type == FI_F64;
-    int compute = is_double           ? FI__CUBLAS_COMPUTE_64F
+    fi_type sums = fi__sum_type(gemm);
+    int compute = sums == FI_F64      ? FI__CUBLAS_COMPUTE_64F
+                  : sums == FI_I32    ? FI__CUBLAS_COMPUTE_32I
                   : gemm->allows_tf32 ? FI__CUBLAS_COMPUTE_32F_FAST_TF32
                                       : FI__CUBLAS_COMPUTE_32F;
     int32_t transposed = FI__CUBLAS_OP_T;
     uint32_t epilogue = (gemm->has_bias ? FI__CUBLASLT_EPILOGUE_BIAS : 0) |
                         (gemm->has_relu ? FI__CUBLASLT_EPILOGUE_RELU : 0);
-    FI__BLAS(r, cublasLtMatmulDescCreate, &r->operation, compute,
-             is_double ? FI__CUDA_R_64F : FI__CUDA_R_32F);
+    FI__BLAS(r, cublasLtMatmulDescCreate, &r->operation, compute, fi__blas_type(sums));
     if (gemm->layouts[FI__GEMM_RIGHT].is_transposed)
         FI__BLAS_SET(r, MatmulDesc, r->operation, FI__CUBLASLT_MATMUL_DESC_TRANSA, transposed);
     if (gemm->layouts[FI__GEMM_LEFT].is_transposed)
@@ -4983,11 +5163,13 @@ static void fi__multiply_with(fi__blas_request *r, const uint64_t *algorithm,
                               const fi__address *operands, void *stream) {
     static const float singles[] = {0, 1};
     static const double doubles[] = {0, 1};
+    static const int32_t integers[] = {0, 1};
     const fi__gemm *gemm = r->gemm;
-    bool is_double = gemm->operand_type == FI_F64;
-    const void *one = is_double ? (const void *)&doubles[1] : &singles[1];
-    const void *beta =
-        is_double ? (const void *)&doubles[gemm->has_addend] : &singles[gemm->has_addend];
+    fi_type type = fi__sum_type(gemm);
+    const char *zero = type == FI_F64   ? (const char *)doubles
+                       : type == FI_I32 ? (const char *)integers
+                                        : (const char *)singles;
+    const char *one = zero + fi_type_size(type), *beta = gemm->has_addend ? one : zero;
     void *at[FI__GEMM_OPERAND_COUNT];
     memcpy(at, operands, sizeof at);
     FI__BLAS(r, cublasLtMatmul, r->blas->handle, r->operation, one, at[FI__GEMM_RIGHT],
@@ -5261,19 +5443,21 @@ void fi__cache_write(fi__job *job, fi__records *records, fi__record record, int 
 fi__card fi__typical_card(int capability) {
     enum {
         AMPERE = FI__HAS_MMA,
-        LATER = FI__HAS_MMA | FI__HAS_PDL,
+        ADA = AMPERE | FI__HAS_FP8,
+        LATER = ADA | FI__HAS_PDL,
         HOPPER = LATER | FI__HAS_WGMMA
     };
+    /* The tensor cores' rates are those of workstation cards; see fi__correct_card. */
     /* clang-format off */
     static const fi__card cards[] = {
-        {120, LATER,  170,  99 << 10, 2410, 1792e3,  96 << 20, {256,   4,  512, 1024}, 1024}, /* RTX 5090 */
-        {100, LATER,  148, 227 << 10, 1965, 7672e3, 126 << 20, {256, 128, 4096, 8192}, 2600}, /* B200 */
-        { 90, HOPPER, 132, 227 << 10, 1980, 3352e3,  50 << 20, {256, 256, 2048, 4096}, 2600}, /* H100 */
-        { 89, AMPERE, 128,  99 << 10, 2520, 1008e3,  72 << 20, {256,   4,  512, 1024}, 1024}, /* RTX 4090 */
-        { 87, AMPERE,  16, 163 << 10, 1300,  205e3,   4 << 20, {256,   4, 1024, 2048}, 2048}, /* AGX Orin */
-        { 86, AMPERE,  82,  99 << 10, 1695,  936e3,   6 << 20, {256,   4,  512, 1024}, 1024}, /* RTX 3090 */
-        { 80, AMPERE, 108, 163 << 10, 1410, 1555e3,  40 << 20, {128, 128, 1024, 2048}, 2048}, /* A100 */
-        { 75, 0,       40,  64 << 10, 1590,  320e3,   4 << 20, {128,   4,  128, 1024}, 1024}}; /* T4 */
+        {120, LATER,  170,  99 << 10, 2410, 1792e3,  96 << 20, {256,   4,  512, 1024,  2048}, 1024, false}, /* RTX 5090 */
+        {100, LATER,  148, 227 << 10, 1965, 7672e3, 126 << 20, {256, 128, 4096, 8192, 16384}, 2600, false}, /* B200 */
+        { 90, HOPPER, 132, 227 << 10, 1980, 3352e3,  50 << 20, {256, 256, 2048, 4096,  8192}, 2600, false}, /* H100 */
+        { 89, ADA,    128,  99 << 10, 2520, 1008e3,  72 << 20, {256,   4,  512, 1024,  2048}, 1024, false}, /* RTX 4090 */
+        { 87, AMPERE,  16, 163 << 10, 1300,  205e3,   4 << 20, {256,   4, 1024, 2048,  4096}, 2048, false}, /* AGX Orin */
+        { 86, AMPERE,  82,  99 << 10, 1695,  936e3,   6 << 20, {256,   4,  512, 1024,  2048}, 1024, false}, /* RTX 3090 */
+        { 80, AMPERE, 108, 163 << 10, 1410, 1555e3,  40 << 20, {128, 128, 1024, 2048,  4096}, 2048, false}, /* A100 */
+        { 75, 0,       40,  64 << 10, 1590,  320e3,   4 << 20, {128,   4,  128, 1024,  2048}, 1024, false}}; /* T4 */
     /* clang-format on */
     int row = 0;
     while (cards[row].capability > FI__MAX(capability, (int)FI__OLDEST_CAPABILITY)) row++;
@@ -5292,8 +5476,37 @@ fi__card fi__card_named(fi__job *job, const char *architecture) {
                  "\"%s\" is not an architecture: give sm_75 or later, such as sm_90", architecture);
     return fi__typical_card((int)capability);
 }
+
+void fi__correct_card(fi__card *card, const char *name) {
+    /* An Orin's driver gives some clock of the GPU for that of its memory. The modules with half
+       the L2 have half the bus. */
+    if (card->capability == 87) {
+        const fi__card largest = fi__typical_card(card->capability);
+        card->memory_rate = largest.memory_rate * card->cache_bytes / largest.cache_bytes;
+    }
+    /* GeForce cards add in float32 at half the rate. */
+    if (!strstr(name, "GeForce")) return;
+    if (card->features & FI__HAS_MMA) card->flops_per_cycle[FI__TF32_UNIT] /= 2;
+    card->flops_per_cycle[FI__HALF_UNIT] /= 2;
+    card->mma_flops_per_cycle /= 2;
+    card->slows_wide_sums = true;
+}
+
+void fi__narrow_card(fi__job *job, fi__card *card, const fi__card *other) {
+    if (other->features & ~card->features || other->shared_bytes > card->shared_bytes)
+        fi__fail(job, FI_ERROR_UNSUPPORTED,
+                 "this GPU is sm_%d, and cannot run as sm_%d, which has %s", card->capability,
+                 other->capability,
+                 other->features & ~card->features ? "instructions that it lacks"
+                                                   : "more shared memory");
+    card->capability = other->capability;
+    card->features = other->features;
+    card->shared_bytes = other->shared_bytes;
+}
 #line 1 "src/cuda/device.c"
 
+
+#include <stdio.h>
 
 static const char *fi__cuda_message(const fi__device *device, int status) {
     const char *text = NULL;
@@ -5328,25 +5541,39 @@ static fi__card fi__card_of(fi__job *job, const fi__device *device) {
     double bits = 2e-3 * FI__ATTRIBUTE(MEMORY_CLOCK_RATE) * FI__ATTRIBUTE(GLOBAL_MEMORY_BUS_WIDTH);
     if (cycles > 0) card.cycles = cycles;
     if (bits > 0) card.memory_rate = bits / 8;
+    fi__correct_card(&card, device->name);
     return card;
 }
 
-void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
+int fi__count_devices(fi__job *job, fi__device *device) {
     device->driver_version = fi__load_driver(job, device);
     int count = 0, status = device->cuInit(0);
     if (status)
         FI__FAIL_WITHOUT_GPU(job, "the NVIDIA driver finds no usable GPU: %s",
                              fi__cuda_message(device, status));
     FI__CUDA(job, device, cuDeviceGetCount, &count);
+    return count;
+}
+
+void fi__open_device(fi__job *job, fi__device *device, int ordinal) {
+    int count = fi__count_devices(job, device);
     if (ordinal >= count)
         FI__FAIL_WITHOUT_GPU(job, "there is no GPU %d: the driver sees %d", ordinal, count);
     FI__CUDA(job, device, cuDeviceGet, &device->handle, ordinal);
     FI__CUDA(job, device, cuDeviceGetName, device->name, (int)sizeof device->name, device->handle);
-    device->card = fi__card_of(job, device);
+    device->real_card = device->card = fi__card_of(job, device);
     if (device->card.capability < FI__OLDEST_CAPABILITY)
         FI__FAIL_WITHOUT_GPU(job, "%s is sm_%d, and fastinfer needs sm_%d or later", device->name,
                              device->card.capability, FI__OLDEST_CAPABILITY);
     FI__CUDA(job, device, cuDevicePrimaryCtxRetain, &device->context, device->handle);
+}
+
+void fi__run_as(fi__job *job, fi__device *device, const char *architecture) {
+    const fi__card other = fi__card_named(job, architecture);
+    if (other.capability == device->card.capability) return;
+    fi__narrow_card(job, &device->card, &other);
+    size_t length = strlen(device->name);
+    snprintf(device->name + length, sizeof device->name - length, " as sm_%d", other.capability);
 }
 
 void fi__close_device(fi__device *device) {
@@ -5529,8 +5756,14 @@ fi__key fi__library_key(fi__jit *jit) {
     return jit->library_key = key;
 }
 
+static bool fi__runs_as_another(const fi__device *device) {
+    return device->card.capability != device->real_card.capability;
+}
+
 static fi__key fi__binary_key(fi__jit *jit, const fi__device *device, const fi__kernel *kernel) {
     fi__key environment = fi__mix(fi__library_key(jit), (uint64_t)device->card.capability);
+    if (fi__runs_as_another(device))
+        environment = fi__mix(environment, (uint64_t)device->real_card.capability);
     return fi__mix_string(environment, kernel->source);
 }
 
@@ -5549,13 +5782,14 @@ static void fi__load_nvrtc(fi__job *job, void *data) {
 }
 
 bool fi__can_compile(const fi__job *job, fi__jit *jit, const fi__device *device) {
-    jit->nvrtc.needs.capability = device->card.capability;
+    jit->nvrtc.needs.capability = device->real_card.capability;
     return fi__attempt(job->options, NULL, fi__load_nvrtc, &jit->nvrtc) == FI_OK;
 }
 
 typedef struct fi__compilation {
     fi__kernel *kernel;
     fi__key key;
+    const char *source;
     void *program;
     int status;
 } fi__compilation;
@@ -5573,7 +5807,7 @@ struct fi__batch {
 };
 
 static void fi__prepare_batch(fi__job *job, fi__batch *batch) {
-    const fi__card *card = &batch->device->card;
+    const fi__card *card = &batch->device->real_card;
     batch->nvrtc = batch->jit->nvrtc;
     for (int i = 0; i < FI__FILE_COUNT; i++) {
         fi__text text = FI__ZERO;
@@ -5597,8 +5831,8 @@ static void fi__compile_one(void *data, int index) {
     fi__compilation *c = batch->work.items[index];
     fi__mutex_unlock(&batch->queue.mutex);
     c->status =
-        batch->nvrtc.nvrtcCreateProgram(&c->program, c->kernel->source, c->kernel->name,
-                                        FI__FILE_COUNT, batch->headers, batch->header_names);
+        batch->nvrtc.nvrtcCreateProgram(&c->program, c->source, c->kernel->name, FI__FILE_COUNT,
+                                        batch->headers, batch->header_names);
     if (!c->status)
         c->status = batch->nvrtc.nvrtcCompileProgram(c->program, batch->options.count,
                                                      batch->options.items);
@@ -5622,9 +5856,12 @@ static int fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *k
     FI__CUDA(job, device, cuModuleGetFunction, &function, module, kernel->name);
     FI__CUDA(job, device, cuFuncSetAttribute, function,
              FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, device->card.shared_bytes);
-    if (kernel->prefers_shared_memory)
+    /* The rest of a multiprocessor's on-chip memory is L1. The driver rounds the share up to one
+       that the hardware has, and so to that of the card which this one runs as. */
+    int percent = 100 * device->card.shared_bytes / device->real_card.shared_bytes;
+    if (kernel->prefers_shared_memory || percent < 100)
         FI__CUDA(job, device, cuFuncSetAttribute, function,
-                 FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100 /* percent */);
+                 FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent);
     kernel->function = function;
     return 0;
 }
@@ -5661,23 +5898,32 @@ fi__batch *fi__open_batch(fi__job *job, fi__jit *jit, const fi__device *device) 
     fi__batch *batch = FI__NEW(job, fi__batch, 1);
     batch->jit = jit;
     batch->device = device;
-    jit->nvrtc.needs.capability = device->card.capability;
+    jit->nvrtc.needs.capability = device->real_card.capability;
     fi__open_queue(&batch->queue, fi__compile_one, batch);
     fi__defer(job, &batch->cleanup, fi__drop_batch, batch);
     return batch;
+}
+
+/* The code must be this GPU's, but the source picks its instructions as it would on the other. */
+static const char *fi__source_for(fi__job *job, const fi__device *device,
+                                  const fi__kernel *kernel) {
+    if (!fi__runs_as_another(device)) return kernel->source;
+    return fi__format(job, "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ %d0\n#line 1\n%s",
+                      device->card.capability, kernel->source);
 }
 
 static void fi__load_or_queue(fi__job *job, fi__batch *batch, fi__kernel *kernel) {
     fi__jit *jit = batch->jit;
     if (kernel->function || fi__item_at(&batch->taken, (uintptr_t)kernel)) return;
     (void)FI__TOUCH(job, bool, batch->taken, (uintptr_t)kernel);
-    fi__compilation c = {kernel, fi__binary_key(jit, batch->device, kernel), NULL, 0};
+    fi__compilation c = {kernel, fi__binary_key(jit, batch->device, kernel), NULL, NULL, 0};
     const char *binary = fi__held_record(&jit->records, FI__KERNEL_RECORD, c.key);
     if (binary && !fi__load_binary(job, batch->device, kernel, binary)) return;
     fi__load_nvrtc(job, &jit->nvrtc);
     binary = fi__cache_read(job, &jit->records, FI__KERNEL_RECORD, c.key, jit->nvrtc.version);
     if (binary && !fi__load_binary(job, batch->device, kernel, binary)) return;
     if (!batch->work.count) fi__prepare_batch(job, batch);
+    c.source = fi__source_for(job, batch->device, kernel);
     fi__cleanup locked;
     fi__compilation *kept = FI__COPY(job, &job->scratch, fi__compilation, &c, 1);
     fi__lock(job, &locked, &batch->queue.mutex);
@@ -6360,6 +6606,13 @@ void fi__begin_range(fi__job *job, fi__cleanup *cleanup, const char *label) {
     fi__defer(job, cleanup, fi__end_range, NULL);
 }
 #line 1 "src/graph/build.c"
+#line 1 "src/graph/quantized.h"
+/* The builders of quantized values: the two maps, products of narrow operands, and packed weights.
+ */
+#ifndef FI__QUANTIZED_H
+#define FI__QUANTIZED_H
+
+
 #line 1 "src/graph/graph.h"
 /* The graph of primitives. Every rank is known, a node has one result, and nodes never change once
    made. The functions that make nodes check their operands, drop what does nothing, and return the
@@ -6417,23 +6670,26 @@ enum {
             Integers are in reference/scalar.c.
      CUDA   Its usual spelling, as a pattern for codegen/source.c.
    DIV and REM truncate as in C, but integers give 0 for a divisor of 0. ROUND takes ties to even.
-   ROUND_TF32 keeps 10 bits of fraction. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise,
-   and logical on bool. Integers wrap. Shifts are as ONNX's BitShift. RANDOM gives 64 random bits
-   for a uint64 key and counter. CUSTOM is the expression of `custom`, with up to three operands of
-   any types. */
+   MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. Integers wrap.
+   Shifts are as ONNX's BitShift. RANDOM gives 64 random bits for a uint64 key and counter. CUSTOM
+   is the expression of `custom`, with up to three operands of any types.
+
+   QUANTIZE is the level nearest to x / scale, plus a zero point; see fi__nearest_level. DEQUANTIZE
+   is (x - zero point) * scale. The zero point, or both, may be left out. That of integers is whole.
+ */
 /* clang-format off */
 #define FI__OPS(X) \
     X(CAST,        FI__ANY_TYPE,  NAN,             "@($)", \
       FI__RETYPES | FI__IS_FREE | FI__ONLY_ROUNDS | FI__KEEPS_WHOLE) \
     X(BITCAST,     FI__ANY_TYPE,  NAN,             "same_bits<@>(narrow<F>($))", \
       FI__RETYPES | FI__IS_FREE) \
+    X(QUANTIZE,    FI__FLOATS,    NAN,             "quantize<G>(A)", FI__RETYPES) \
+    X(DEQUANTIZE,  FI__ANY_TYPE,  NAN,             "dequantize<G>(A)", FI__RETYPES) \
     X(NEG,         FI__NUMBERS,   -a,              "-$",           FI__IS_FREE) \
     X(ABS,         FI__NUMBERS,   fabs(a),         "fabs#($)",     FI__IS_FREE) \
     X(FLOOR,       FI__FLOATS,    floor(a),        "floor#($)",    FI__MAGNIFIES) \
     X(CEIL,        FI__FLOATS,    ceil(a),         "ceil#($)",     FI__MAGNIFIES) \
     X(ROUND,       FI__FLOATS,    nearbyint(a),    "rint#($)",     0) \
-    X(ROUND_TF32,  FI__FLOATS,    fi__tf32(a),     "__uint_as_float(round_to_tf32(__float_as_uint($)))", \
-      FI__IS_FREE | FI__ONLY_ROUNDS) \
     X(SQRT,        FI__FLOATS,    sqrt(a),         "sqrt#($)",     FI__SHRINKS) \
     X(EXP,         FI__FLOATS,    exp(a),          "exp#($)", \
       FI__IS_TRANSCENDENTAL | FI__MAGNIFIES | FI__IS_EXPONENTIAL) \
@@ -6543,9 +6799,12 @@ enum {
     X(GATHER, axis, 0, 0, 0, gather, maps, 0) \
     /* See fi__update_rule. */ \
     X(UPDATE_SLICE, update, 0, 0, 0, update_slice, maps, 0) \
+    /* A matrix that is decoded wherever it is read, and never stored; see fi__packed_rule. */ \
+    X(PACKED, packing, 0, 0, 0, packed, maps, 0) \
     /* See fi__reduce_rule. Reduced axes stay, with size 1. */ \
     X(REDUCE, reduce, FI__TAKES_EPILOGUE, 0, 0, sums, reduce, 0) \
-    /* [batch, M, K] by [batch, K, N]. */ \
+    /* [batch, M, K] by [batch, K, N]. Its operands, and a convolution's, may be narrower than its \
+       sums; see fi__narrow_product. */ \
     X(MATMUL, none, FI__TAKES_EPILOGUE | FI__IS_PRODUCT, 2, 0, sums, by_tactic, \
       fi__multiply_adds(x, fi__actual)) \
     /* Input and filter in ONNX's axis orders; see fi__conv_rule. A third input is a mask of the \
@@ -6566,6 +6825,9 @@ enum {
       fi__times_dim(x->inputs[0], x, 3)) \
     /* See fi__scan_rule. It adds up the errors of its input. */ \
     X(SCAN, scan, FI__STANDS_ALONE, 0, FI__ALL_INPUTS, scan, scan, 0) \
+    /* How far its input reaches below zero, and above it: the greatest in each column of \
+       [FI__EXTREME_ROWS, 2]. A NaN reaches one or both. */ \
+    X(EXTREMES, none, FI__STANDS_ALONE | FI__KEEPS_TYPE, 0, 0, extremes, extremes, 0) \
     /* Input 0, [rows, width], with row `i` of input 2 joined to row indices[i] by `as.op`: ADD, \
        MUL, MIN, MAX or FI__REPLACE. The indices are input 1, [count, 1], and negative ones count \
        from the end. */ \
@@ -6594,6 +6856,9 @@ typedef enum fi__primitive {
 /* Graphs and tactics keep sets of primitives in the 32 bits of an `unsigned`. */
 typedef char fi__primitives_fit_in_a_set[FI__PRIMITIVE_COUNT <= 32 ? 1 : -1];
 
+/* Atomic updates of one address queue, so they are spread over several. */
+enum { FI__EXTREME_ROWS = 8 };
+
 /* Transposes, slices, flips, broadcasts and sliding windows. Input coordinate `a` is start[a] plus
    step[j] times result coordinate `j`, for every `j` whose source[j] is `a`. Step 0 repeats. */
 typedef struct fi__view_rule {
@@ -6611,6 +6876,21 @@ typedef struct fi__update_rule {
 } fi__update_rule;
 
 enum { FI__TARGET, FI__UPDATE, FI__STARTS, FI__UPDATE_INPUTS };
+
+/* Floats [outputs, depth], quantized in blocks along their rows. Each is (code - zero) * scale, or
+   with a codebook (codebook[code] - zero) * scale. The last block of a row may be short. */
+typedef struct fi__packed_rule {
+    int bits;  /* 2, 4 or 8 */
+    int block; /* how many codes share a scale */
+} fi__packed_rule;
+
+enum {
+    FI__PACKED_CODES,    /* uint8 [outputs, bytes of a row]: unsigned, the first in the low bits */
+    FI__PACKED_SCALES,   /* [outputs, blocks], of the result's type */
+    FI__PACKED_ZEROS,    /* the same, or uint8 */
+    FI__PACKED_CODEBOOK, /* [2 to the power of bits], of the result's type; may be left out */
+    FI__PACKED_INPUTS
+};
 
 typedef struct fi__reduce_rule {
     fi__op op;     /* ADD, MUL, MIN or MAX */
@@ -6720,6 +7000,7 @@ typedef union fi__primitive_rule {
     fi__view_rule view;
     fi__size formula, before[FI_MAX_RANK];
     fi__update_rule update;
+    fi__packed_rule packing;
     fi__reduce_rule reduce;
     fi__scan_rule scan;
     fi__conv_rule conv;
@@ -6796,7 +7077,8 @@ typedef struct fi__node {
     fi__table *formulas; /* the elements that symbolic folding remembers, or NULL */
     int partition;
     const fi__origin *origin;
-    fi__value base; /* of a view or reshape: the first node under it that is neither */
+    fi__value base;            /* of a view or reshape: the first node under it that is neither */
+    const char *why_in_floats; /* of quantized matrix work, for profiles; or NULL */
 
     /* Set by the passes that fill in a schedule. */
     bool is_stored;    /* so a view of it must not be merged with it */
@@ -6835,6 +7117,9 @@ FI__LIB fi__value fi__intern(fi__graph *g, const fi__node *draft);
 FI__LIB double fi__multiply_adds(fi__value anchor, int64_t (*measure)(fi__size size));
 /* `node`, perhaps of another graph, on other inputs of the same types and shapes. */
 FI__LIB fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs);
+/* The same where the inputs' types differ, and so does the result's. */
+FI__LIB fi__value fi__retyped_clone(fi__graph *g, fi__value node, const fi__value *inputs,
+                                    fi_type type);
 /* The whole expression `value`, of another graph, with its origins and its weights as they are. */
 FI__LIB fi__value fi__transplant(fi__graph *g, fi__value value);
 /* Replaces each size of a draft or a copy, in its shape and its rule. */
@@ -7052,6 +7337,67 @@ FI__LIB const char *fi__node_text(fi__job *job, fi__value node);
 FI__LIB void fi__verify(const fi__graph *g, const char *after_pass);
 
 #endif
+#line 8 "src/graph/quantized.h"
+
+/* The operands of the maps QUANTIZE and DEQUANTIZE. */
+enum { FI__MAPPED, FI__SCALE, FI__ZERO_POINT };
+
+/* `scale` and `zero` have the type of `x`, and broadcast. NULL stands for 1 and for 0. */
+FI__LIB fi__value fi__quantize(fi__graph *g, fi__value x, fi__value scale, fi__value zero,
+                               fi_type type);
+/* The same, but they have `type`. */
+FI__LIB fi__value fi__dequantize(fi__graph *g, fi__value levels, fi__value scale, fi__value zero,
+                                 fi_type type);
+static inline bool fi__is_linear_map(fi__value x) {
+    return fi__is_map(x, FI__QUANTIZE) || fi__is_map(x, FI__DEQUANTIZE);
+}
+/* FI__SCALE or FI__ZERO_POINT of either map, or NULL. */
+static inline fi__value fi__parameter_of(fi__value map, int which) {
+    return which < map->input_count ? map->inputs[which] : NULL;
+}
+/* Whether it makes a stored level into a float, and does not just scale a product's sums. */
+static inline bool fi__decodes_levels(fi__value x) {
+    return fi__is_map(x, FI__DEQUANTIZE) && fi__grid_of(x->inputs[0]->type);
+}
+
+/* fi__cast, but one number stays a number that is known. */
+FI__LIB fi__value fi__cast_parameter(fi__graph *g, fi__value parameter, fi_type type);
+
+static inline bool fi__is_fp8_operand(fi_type type) {
+    return type == FI_F8_E4M3FN || type == FI_F8_E5M2;
+}
+/* What `product` does, to other operands of the same shapes. Bytes of either signedness sum to
+   int32, and FP8 or float16 to float32. It has no mask. */
+FI__LIB fi__value fi__narrow_product(fi__graph *g, fi__value product, fi__value a, fi__value b);
+static inline bool fi__has_byte_operands(fi__value x) {
+    return fi__is_matrix_work(x) && x->inputs[0]->type != x->type &&
+           fi_type_size(x->inputs[0]->type) == 1;
+}
+
+/* Of the FI__PACKED_INPUTS, the codebook may be NULL. Scales and zero points may broadcast. */
+FI__LIB fi__value fi__packed(fi__graph *g, const fi__value *inputs, fi__packed_rule packing,
+                             fi__size depth);
+/* The PACKED weight whose transpose is `operand`, [1, depth, outputs]; or NULL. */
+FI__LIB fi__value fi__transposed_packed(fi__value operand);
+static inline fi__value fi__packed_weight(fi__value anchor) {
+    return anchor->primitive == FI__MATMUL ? fi__transposed_packed(anchor->inputs[1]) : NULL;
+}
+/* Codes of `bits` along the last axis, from a uint8 each into full bytes, the first in the low
+   bits. The last byte is padded with zeros. */
+FI__LIB fi__value fi__pack_codes(fi__graph *g, fi__value codes, int bits);
+/* The reverse, which keeps `count` of each row. */
+FI__LIB fi__value fi__unpack_codes(fi__graph *g, fi__value bytes, int bits, fi__size count);
+/* uint8 [outputs, depth] */
+static inline fi__value fi__unpacked_codes(fi__graph *g, fi__value packed) {
+    return fi__unpack_codes(g, packed->inputs[FI__PACKED_CODES], packed->as.packing.bits,
+                            fi__dim(packed, 1));
+}
+/* The matrix `levels`, of any grid of 4 or 8 bits, dequantized in blocks along its rows. `zeros`
+   may be NULL, and must be for a small float. */
+FI__LIB fi__value fi__pack_levels(fi__graph *g, fi__value levels, fi__value scales, fi__value zeros,
+                                  int64_t block);
+
+#endif
 #line 2 "src/graph/build.c"
 
 #include <math.h>
@@ -7190,9 +7536,12 @@ fi__value fi__cast(fi__graph *g, fi__value x, fi_type type) {
 
 fi__value fi__same_map_of(fi__graph *g, fi__value map, const fi__value *inputs) {
     fi__op op = map->as.op;
+    fi__value b = map->input_count > 1 ? inputs[1] : NULL;
+    fi__value c = map->input_count > 2 ? inputs[2] : NULL;
+    if (op == FI__QUANTIZE) return fi__quantize(g, inputs[0], b, c, map->type);
+    if (op == FI__DEQUANTIZE) return fi__dequantize(g, inputs[0], b, c, map->type);
     if (fi__is_map_with(map, FI__RETYPES)) return fi__retype(g, op, inputs[0], map->type);
-    return fi__map(g, op, inputs[0], map->input_count > 1 ? inputs[1] : NULL,
-                   map->input_count > 2 ? inputs[2] : NULL);
+    return fi__map(g, op, inputs[0], b, c);
 }
 
 fi__value fi__same_view_of(fi__graph *g, fi__value view, fi__value x) {
@@ -7691,6 +8040,12 @@ fi__value fi__clone(fi__graph *g, fi__value node, const fi__value *inputs) {
     return fi__add_node(g, node, inputs, is_same ? node->key : fi__node_key(node, inputs));
 }
 
+fi__value fi__retyped_clone(fi__graph *g, fi__value node, const fi__value *inputs, fi_type type) {
+    fi__value draft = fi__copy_node(g->job, &g->job->scratch, node);
+    draft->type = type;
+    return fi__add_node(g, draft, inputs, fi__node_key(draft, inputs));
+}
+
 static bool fi__has_twin_in(fi__value node, const void *graph) {
     return fi__table_get(&((const fi__graph *)graph)->by_key, node->key) != NULL;
 }
@@ -7971,6 +8326,140 @@ const char *fi__node_text(fi__job *job, fi__value node) {
         fi__append_integer(job, &text, " %", node->inputs[i]->id);
     return text.items;
 }
+#line 1 "src/graph/quantized.c"
+
+
+/* ---- Maps and products ---- */
+
+static fi__value fi__linear_map(fi__graph *g, fi__op op, fi__value x, fi__value scale,
+                                fi__value zero, fi_type type) {
+    if (zero && fi__is_filled_with(zero, 0) && fi__is_single(zero)) zero = NULL;
+    if (zero && !scale) scale = fi__scalar(g, zero->type, 1);
+    fi__value inputs[] = {x, scale, zero};
+    int count = zero ? 3 : scale ? 2 : 1;
+    fi__shape shape = x->shape;
+    for (int i = 1; i < count; i++) shape = fi__broadcast_shapes(g->job, &shape, &inputs[i]->shape);
+    for (int i = 0; i < count; i++) inputs[i] = fi__with_rank(g, inputs[i], shape.rank);
+    fi__node draft = fi__draft(FI__MAP, type, &shape, inputs, count);
+    draft.as.op = op;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__quantize(fi__graph *g, fi__value x, fi__value scale, fi__value zero, fi_type type) {
+    return fi__linear_map(g, FI__QUANTIZE, x, scale, zero, type);
+}
+
+fi__value fi__dequantize(fi__graph *g, fi__value levels, fi__value scale, fi__value zero,
+                         fi_type type) {
+    return fi__linear_map(g, FI__DEQUANTIZE, levels, scale, zero, type);
+}
+
+fi__value fi__cast_parameter(fi__graph *g, fi__value parameter, fi_type type) {
+    fi__number number;
+    if (!fi__is_uniform(parameter, &number)) return fi__cast(g, parameter, type);
+    return fi__filled(g, type, &parameter->shape,
+                      fi__convert_number(number, parameter->type, type));
+}
+
+fi__value fi__narrow_product(fi__graph *g, fi__value product, fi__value a, fi__value b) {
+    fi__value inputs[] = {a, b};
+    fi__node draft = fi__draft(product->primitive, fi__is_byte_integer(a->type) ? FI_I32 : FI_F32,
+                               &product->shape, inputs, 2);
+    if (product->primitive == FI__CONV) draft.as.conv = product->as.conv;
+    return fi__finish(g, &draft);
+}
+
+/* ---- Packed weights ---- */
+
+fi__value fi__packed(fi__graph *g, const fi__value *inputs, fi__packed_rule packing,
+                     fi__size depth) {
+    fi__size outputs = fi__dim(inputs[FI__PACKED_CODES], 0);
+    fi__shape shape = {2, {outputs, depth}};
+    fi__shape blocks = {2, {outputs, fi__size_ceil_over(depth, packing.block)}};
+    fi__size row_bytes = fi__size_ceil_over(depth, 8 / packing.bits);
+    fi__value whole[FI__PACKED_INPUTS];
+    whole[FI__PACKED_CODES] = fi__slice(g, inputs[FI__PACKED_CODES], 1, fi__fixed(0), row_bytes, 1);
+    whole[FI__PACKED_SCALES] = fi__broadcast(g, inputs[FI__PACKED_SCALES], &blocks);
+    whole[FI__PACKED_ZEROS] = fi__broadcast(g, inputs[FI__PACKED_ZEROS], &blocks);
+    whole[FI__PACKED_CODEBOOK] = inputs[FI__PACKED_CODEBOOK];
+    fi__node draft = fi__draft(FI__PACKED, inputs[FI__PACKED_SCALES]->type, &shape, whole,
+                               FI__PACKED_INPUTS - !inputs[FI__PACKED_CODEBOOK]);
+    draft.as.packing = packing;
+    return fi__finish(g, &draft);
+}
+
+fi__value fi__transposed_packed(fi__value operand) {
+    fi__value view = operand->primitive == FI__RESHAPE ? operand->inputs[0] : operand;
+    if (view->primitive != FI__VIEW || !fi__is_unit(operand, 0)) return NULL;
+    fi__value x = view->inputs[0], packed = x->primitive == FI__RESHAPE ? x->inputs[0] : x;
+    int from = fi__rank(x) - 2, to = fi__rank(view) - 2;
+    if (packed->primitive != FI__PACKED || !packed->is_weight || from < 0 || to < 0) return NULL;
+    for (int axis = 0; axis < 2; axis++) {
+        fi__size size = fi__dim(packed, 1 - axis);
+        if (!fi__surely_equal(fi__dim(operand, 1 + axis), size) ||
+            !fi__surely_equal(fi__dim(view, to + axis), size) ||
+            !fi__surely_equal(fi__dim(x, from + 1 - axis), size))
+            return NULL;
+        if (!fi__is_unit(view, to + axis) && (view->as.view.step[to + axis] != 1 ||
+                                              view->as.view.source[to + axis] != from + 1 - axis))
+            return NULL;
+    }
+    return packed;
+}
+
+fi__value fi__pack_codes(fi__graph *g, fi__value codes, int bits) {
+    int last = fi__rank(codes) - 1, per_byte = 8 / bits;
+    fi__size count = fi__size_ceil_over(fi__dim(codes, last), per_byte);
+    codes = fi__pad_to(g, codes, last, fi__size_times(count, per_byte));
+    fi__value bytes = fi__slice(g, codes, last, fi__fixed(0), count, per_byte);
+    for (int i = 1; i < per_byte; i++) {
+        fi__value next = fi__slice(g, codes, last, fi__fixed(i), count, per_byte);
+        next = fi__binary(g, FI__SHIFT_LEFT, next, fi__scalar(g, FI_U8, i * bits));
+        bytes = fi__binary(g, FI__OR, bytes, next);
+    }
+    return bytes;
+}
+
+fi__value fi__unpack_codes(fi__graph *g, fi__value bytes, int bits, fi__size count) {
+    int last = fi__rank(bytes) - 1, per_byte = 8 / bits;
+    if (per_byte == 1) return fi__slice(g, bytes, last, fi__fixed(0), count, 1);
+    uint8_t shifts[8];
+    for (int i = 0; i < per_byte; i++) shifts[i] = (uint8_t)(i * bits);
+    fi__shape column = {2, {fi__count(bytes), fi__fixed(1)}}, row = {1, {fi__fixed(per_byte)}};
+    fi__shape longer = bytes->shape;
+    longer.dims[last] = fi__size_times(longer.dims[last], per_byte);
+    fi__value codes = fi__reshape(g, bytes, &column);
+    codes = fi__binary(g, FI__SHIFT_RIGHT, codes, fi__literal(g, FI_U8, &row, shifts));
+    codes = fi__binary(g, FI__AND, codes, fi__scalar(g, FI_U8, (1 << bits) - 1));
+    return fi__slice(g, fi__reshape(g, codes, &longer), last, fi__fixed(0), count, 1);
+}
+
+static fi__value fi__codebook_of(fi__graph *g, const fi__grid *grid, fi_type type) {
+    float numbers[UINT8_MAX + 1];
+    fi__shape shape = {1, {fi__fixed(1 << grid->bits)}};
+    for (int code = 0; code < 1 << grid->bits; code++)
+        numbers[code] = (float)fi__decoded_number(grid->type, fi__integer(code));
+    return fi__cast(g, fi__literal(g, FI_F32, &shape, numbers), type);
+}
+
+/* Codes are unsigned, so a signed level and its zero point both rise by half of their range. */
+fi__value fi__pack_levels(fi__graph *g, fi__value levels, fi__value scales, fi__value zeros,
+                          int64_t block) {
+    const fi__grid *grid = fi__grid_of(levels->type);
+    double rise = grid->fraction_bits ? 0 : -grid->lowest;
+    fi__value codes = fi__bitcast(g, levels, FI_U8), inputs[FI__PACKED_INPUTS];
+    fi__number zero = {0};
+    if (rise != 0) codes = fi__binary(g, FI__XOR, codes, fi__scalar(g, FI_U8, rise));
+    if (!zeros || fi__is_uniform(zeros, &zero)) zeros = fi__scalar(g, FI_U8, zero.real + rise);
+    else zeros = fi__cast(g, fi__add(g, zeros, fi__scalar(g, zeros->type, rise)), FI_U8);
+    inputs[FI__PACKED_CODES] = fi__pack_codes(g, codes, grid->bits);
+    inputs[FI__PACKED_SCALES] = scales;
+    inputs[FI__PACKED_ZEROS] = zeros;
+    inputs[FI__PACKED_CODEBOOK] =
+        grid->fraction_bits ? fi__codebook_of(g, grid, scales->type) : NULL;
+    fi__packed_rule packing = {grid->bits, (int)block};
+    return fi__packed(g, inputs, packing, fi__dim(levels, 1));
+}
 #line 1 "src/graph/verify.c"
 /* Checks what the builders take on trust, and what would otherwise be a stray read on the GPU.
    It checks the sizes at hand, and records no guard. */
@@ -8001,6 +8490,28 @@ static bool fi__broadcasts_to(fi__value input, fi__value node) {
     return fi__rank(input) == fi__rank(node);
 }
 
+static bool fi__operands_suit(fi__value product) {
+    fi_type a = product->inputs[0]->type, b = product->inputs[1]->type;
+    if (a == b && a == product->type) return true;
+    if (product->type == FI_I32) return fi__is_byte_integer(a) && fi__is_byte_integer(b);
+    return product->type == FI_F32 &&
+           ((a == FI_F16 && b == FI_F16) || (fi__is_fp8_operand(a) && fi__is_fp8_operand(b)));
+}
+
+static bool fi__parts_suit(fi__value packed) {
+    const fi__packed_rule *rule = &packed->as.packing;
+    int64_t depth = fi__actual_dim(packed, 1);
+    for (int part = 0; part < FI__PACKED_CODEBOOK; part++) {
+        fi__value x = packed->inputs[part];
+        int64_t width =
+            fi__ceil_div(depth, part == FI__PACKED_CODES ? 8 / rule->bits : rule->block);
+        if (fi__rank(x) != 2 || fi__actual_dim(x, 0) != fi__actual_dim(packed, 0) ||
+            fi__actual_dim(x, 1) != width)
+            return false;
+    }
+    return packed->inputs[FI__PACKED_CODES]->type == FI_U8;
+}
+
 static const char *fi__broken_rule(const fi__graph *g, fi__value node) {
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
@@ -8015,6 +8526,10 @@ static const char *fi__broken_rule(const fi__graph *g, fi__value node) {
         return "changes the number of elements";
     if (node->primitive == FI__VIEW && !fi__view_stays_inside(node))
         return "reads outside its input";
+    if (fi__is_matrix_work(node) && !fi__operands_suit(node))
+        return "has operands of the wrong types";
+    if (node->primitive == FI__PACKED && !fi__parts_suit(node))
+        return "has a part that does not fit";
     return NULL;
 }
 
@@ -8034,9 +8549,11 @@ void fi__verify(const fi__graph *g, const char *after_pass) {
 
 
 
-/* Any op but CAST and BITCAST, on operands of `type`, of which there are at least two. The result
+/* Any op that does not retype, on operands of `type`, of which there are at least two. The result
    is still 64 bits wide: storing it is what rounds or wraps it. */
 FI__LIB fi__number fi__apply_op(fi__op op, fi_type type, const fi__number *operands);
+/* QUANTIZE or DEQUANTIZE. */
+FI__LIB fi__number fi__apply_linear_map(fi__value map, const fi__number *operands);
 FI__LIB double fi__logistic(double x);
 /* An index of a gather or a scatter as a coordinate. Fails if it is out of range. */
 FI__LIB int64_t fi__checked_index(fi__job *job, fi__number index, int64_t size);
@@ -8485,6 +9002,23 @@ fi__element fi__apply_to_elements(fi__op op, fi_type type, const fi__element *a,
     result.fraction = fi__apply_to_fractions(op, type, a->fraction, b->fraction);
     return result;
 }
+#line 1 "src/reference/extremes.c"
+
+
+#include <math.h>
+
+void fi__reference_extremes(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
+    fi__value x = node->inputs[0];
+    fi__number reaches[2] = {{0}, {0}};
+    for (int64_t at = 0, count = fi__actual_count(x); at < count; at++) {
+        double element = fi__read_number(x->type, in[0], at).real;
+        double *reach = &reaches[element > 0].real;
+        if (fabs(element) > *reach || isnan(element)) *reach = fabs(element);
+    }
+    for (int64_t at = 0; at < fi__actual_count(node); at++)
+        fi__write_number(node->type, out, at, reaches[at % 2]);
+}
 #line 1 "src/reference/folding.c"
 /* Constant folding while planning, at a cost that is bounded and is paid at most twice. */
 #line 1 "src/reference/reference.h"
@@ -8612,6 +9146,12 @@ void fi__reference_iota(fi__job *job, fi__value node, const void *const *in, voi
                          fi__convert_number(fi__integer(i), FI_I64, node->type));
 }
 
+static fi__number fi__apply_map(fi__value node, fi_type type, const fi__number *operands) {
+    if (node->as.op == FI__CAST) return fi__convert_number(operands[0], type, node->type);
+    return fi__is_map_with(node, FI__RETYPES) ? fi__apply_linear_map(node, operands)
+                                              : fi__apply_op(node->as.op, type, operands);
+}
+
 static void fi__apply_to_each(fi__value node, const void *const *in, void *out) {
     fi_type type = node->inputs[node->input_count - 1]->type;
     int64_t count = fi__actual_count(node);
@@ -8621,9 +9161,7 @@ static void fi__apply_to_each(fi__value node, const void *const *in, void *out) 
             fi__value x = node->inputs[i];
             operands[i] = fi__read_number(x->type, in[i], fi__element_index(x, p.at));
         }
-        fi__write_number(node->type, out, p.index,
-                         node->as.op == FI__CAST ? fi__convert_number(operands[0], type, node->type)
-                                                 : fi__apply_op(node->as.op, type, operands));
+        fi__write_number(node->type, out, p.index, fi__apply_map(node, type, operands));
     }
 }
 
@@ -8806,6 +9344,59 @@ void fi__reference_suppress(fi__job *job, fi__value node, const void *const *in,
             if (is_free) kept[count++] = candidate;
         }
         while (count < most) kept[count++] = -1;
+    }
+}
+#line 1 "src/reference/quantized.c"
+/* QUANTIZE, DEQUANTIZE and packed weights. */
+
+
+
+
+static double fi__rounded_to(fi_type type, double real) {
+    fi__number number = {real};
+    return type == FI_F32 ? (float)real : fi__convert_number(number, FI_F64, type).real;
+}
+
+fi__number fi__apply_linear_map(fi__value map, const fi__number *operands) {
+    double numbers[] = {0, 1, 0};
+    for (int i = 0; i < map->input_count; i++)
+        numbers[i] = fi__decoded_number(map->inputs[i]->type, operands[i]);
+    if (map->as.op == FI__QUANTIZE) {
+        double steps = numbers[FI__MAPPED] / numbers[FI__SCALE];
+        return fi__nearest_level(fi__grid_of(map->type),
+                                 fi__rounded_to(map->inputs[0]->type, steps),
+                                 numbers[FI__ZERO_POINT]);
+    }
+    double steps = numbers[FI__MAPPED] - numbers[FI__ZERO_POINT];
+    fi__number real = {(map->type == FI_F64 ? steps : (float)steps) * numbers[FI__SCALE]};
+    return fi__convert_number(real, FI_F64, map->type);
+}
+
+static double fi__packed_part(fi__value node, const void *const *in, int part, int64_t index) {
+    fi_type type = node->inputs[part]->type;
+    return fi__decoded_number(type, fi__read_number(type, in[part], index));
+}
+
+void fi__reference_packed(fi__job *job, fi__value node, const void *const *in, void *out) {
+    (void)job;
+    int bits = node->as.packing.bits, block = node->as.packing.block;
+    int64_t depth = fi__actual_dim(node, 1), blocks = fi__ceil_div(depth, block);
+    double levels[UINT8_MAX + 1];
+    for (int code = 0; code < 1 << bits; code++)
+        levels[code] = node->input_count > FI__PACKED_CODEBOOK
+                           ? fi__packed_part(node, in, FI__PACKED_CODEBOOK, code)
+                           : code;
+    for (int64_t at = 0; at < fi__actual_dim(node, 0) * blocks; at++) {
+        int64_t row = at / blocks, first = at % blocks * block;
+        const uint8_t *codes = (const uint8_t *)in[FI__PACKED_CODES] +
+                               row * fi__actual_dim(node->inputs[FI__PACKED_CODES], 1);
+        double scale = fi__packed_part(node, in, FI__PACKED_SCALES, at);
+        double zero = fi__packed_part(node, in, FI__PACKED_ZEROS, at);
+        for (int64_t k = first; k < FI__MIN(first + block, depth); k++) {
+            int code = codes[k * bits / 8] >> k * bits % 8 & ((1 << bits) - 1);
+            fi__number real = {(levels[code] - zero) * scale};
+            fi__write_number(node->type, out, row * depth + k, real);
+        }
     }
 }
 #line 1 "src/reference/recurrence.c"
@@ -9040,10 +9631,6 @@ void fi__reference_regions(fi__job *job, fi__value node, const void *const *in, 
 
 double fi__logistic(double x) { return 1 / (1 + exp(-x)); }
 
-static double fi__tf32(double x) {
-    return isnormal(x) ? ldexp(round(ldexp(x, 10 - ilogb(x))), ilogb(x) - 10) : x;
-}
-
 static double fi__apply_to_reals(fi__op op, double a, double b) {
 #define FI__REAL_CASE(name, takes, real, ...)                                                      \
     case FI__##name: return real;
@@ -9166,6 +9753,8 @@ void fi__reference_scatter(fi__job *job, fi__value node, const void *const *in, 
 /* Reductions and matrix work, on tensors of 64-bit numbers. */
 
 
+
+
 static void fi__reference_reduce(fi__value node, const fi__number *in, fi__number *out) {
     fi__value x = node->inputs[0];
     fi__op op = node->as.reduce.op;
@@ -9278,6 +9867,8 @@ static fi__number *fi__decode_numbers(fi__job *job, fi__value x, const void *in)
     int64_t count = fi__actual_count(x);
     fi__number *numbers = FI__NEW(job, fi__number, count);
     for (int64_t i = 0; i < count; i++) numbers[i] = fi__read_number(x->type, in, i);
+    for (int64_t i = 0; fi__is_code(x->type) && i < count; i++)
+        numbers[i].real = fi__decoded_number(x->type, numbers[i]);
     return numbers;
 }
 
@@ -9302,6 +9893,7 @@ void fi__reference_sums(fi__job *job, fi__value node, const void *const *in, voi
 #line 1 "src/reference/symbolic.c"
 /* Symbolic folding: the elements of a constant expression as formulas. Each is computed only when
    it is asked for, so no guard is recorded for the sake of another, and is then remembered. */
+
 
 
 
@@ -9519,7 +10111,7 @@ static const fi__element *fi__compute_element(fi__folder *f, fi__value x, fi__si
         return fi__keep_element(f, fi__make_element(x->type, x->as.formula));
     if (x->primitive == FI__IOTA) return fi__element_of_iota(f, x, index);
     if (fi__is_fixed(index) && fi__folds_plainly(f, x)) return fi__folded_element(f, x, index);
-    if (x->custom || x->formulas->count >= FI__MOST_FORMULAS)
+    if (x->custom || fi__is_linear_map(x) || x->formulas->count >= FI__MOST_FORMULAS)
         return fi__pinned_element(f, x, index);
     switch (x->primitive) {
     case FI__FENCE:
@@ -10138,6 +10730,7 @@ typedef struct fi__operator {
     X(fi__arithmetic_operators, "")                                                                \
     X(fi__contrib_causal_conv_operators, FI__CONTRIB)                                              \
     X(fi__contrib_linear_attention_operators, FI__CONTRIB)                                         \
+    X(fi__contrib_quantized_operators, FI__CONTRIB)                                                \
     X(fi__contrib_rotary_operators, FI__CONTRIB)                                                   \
     X(fi__control_operators, "")                                                                   \
     X(fi__detection_operators, FI__ANY_DOMAIN)                                                     \
@@ -10152,6 +10745,7 @@ typedef struct fi__operator {
     X(fi__ngram_operators, "")                                                                     \
     X(fi__normalization_operators, "")                                                             \
     X(fi__ordering_operators, "")                                                                  \
+    X(fi__packed_weight_operators, FI__CONTRIB)                                                    \
     X(fi__pooling_operators, "")                                                                   \
     X(fi__position_bias_operators, FI__CONTRIB)                                                    \
     X(fi__product_operators, "")                                                                   \
@@ -10167,6 +10761,7 @@ typedef struct fi__operator {
     X(fi__sequence_operators, "")                                                                  \
     X(fi__shape_operators, "")                                                                     \
     X(fi__signal_operators, "")                                                                    \
+    X(fi__tensorrt_fp8_operators, FI__ANY_DOMAIN)                                                  \
     X(fi__transformer_operators, "")                                                               \
     X(fi__window_operators, "")
 
@@ -10466,6 +11061,8 @@ FI__LIB void fi__assign_row_rules(fi__job *job, const fi__names *names, fi__step
 
 /* ---- support.c: what we can run ---- */
 
+/* Fails at the first node that no script could hold. */
+FI__LIB void fi__check_support(fi__job *job, const onnx_model *model);
 /* Gives each needed step its row, or fails with one message that lists all that have none. */
 FI__LIB void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count);
 
@@ -13685,153 +14282,43 @@ FI__DEFINE_FAMILY(fi__arithmetic_operators, fi__arithmetic_rows)
 
 
 
-#include <math.h>
-
-/* ---- FP8 and FP4 ---- */
-
-enum { FI__SINGLE_FRACTION_BITS = 23, FI__SINGLE_BIAS = 127, FI__SINGLE_EXPONENT = 0x7f800000 };
-
-typedef struct fi__float_format {
-    fi_type type;
-    int fraction_bits, bias;
-    /* Bit patterns, or 0 for none. A format whose NaN is its sign bit has no negative zero. */
-    int sign, nan, infinity;
-    double largest;
-} fi__float_format;
-
-/* NULL for any other type. */
-static const fi__float_format *fi__float_format_of(fi_type type) {
-    static const fi__float_format formats[] = {{FI_F8_E4M3FN, 3, 7, 0x80, 0x7f, 0, 448},
-                                               {FI_F8_E4M3FNUZ, 3, 8, 0x80, 0x80, 0, 240},
-                                               {FI_F8_E5M2, 2, 15, 0x80, 0x7e, 0x7c, 57344},
-                                               {FI_F8_E5M2FNUZ, 2, 16, 0x80, 0x80, 0, 57344},
-                                               {FI_F4_E2M1, 1, 1, 0x8, 0, 0, 6}};
-    for (int i = 0; i < FI__COUNT(formats); i++)
-        if (formats[i].type == type) return &formats[i];
-    return NULL;
+fi__value fi__decoded(fi__graph *g, fi__value x) {
+    return fi__is_code(x->type) ? fi__dequantize(g, x, NULL, NULL, FI_F32) : x;
 }
 
-static double fi__smallest_normal(const fi__float_format *f) { return ldexp(1, 1 - f->bias); }
-static double fi__subnormal_step(const fi__float_format *f) {
-    return ldexp(fi__smallest_normal(f), -f->fraction_bits);
-}
-/* How many more bits of fraction float32 has. */
-static int fi__dropped_bits(const fi__float_format *f) {
-    return FI__SINGLE_FRACTION_BITS - f->fraction_bits;
-}
-/* What float32's larger bias adds to a pattern of `f`. */
-static int fi__bias_excess(const fi__float_format *f) {
-    return (FI__SINGLE_BIAS - f->bias) << f->fraction_bits;
-}
-
-/* The nearest number that `f` holds, still as float32. */
-static fi__value fi__round_to_format(fi__graph *g, fi__value x, const fi__float_format *f,
-                                     bool saturates) {
-    bool overflows = !saturates && f->nan;
-    double limit = f->largest * (overflows ? 2 : 1);
-    x = fi__clamp(g, x, -limit, limit);
-    fi__value bits = fi__bitcast(g, x, FI_I32), is_negative = fi__is_below(g, bits, 0);
-    fi__value power =
-        fi__bitcast(g, fi__with_scalar(g, FI__AND, bits, FI__SINGLE_EXPONENT), FI_F32);
-    power = fi__with_scalar(g, FI__MAX, power, fi__smallest_normal(f));
-    /* A sum with this has room for just the bits that `f` keeps. */
-    fi__value crowding = fi__times(g, power, ldexp(1, fi__dropped_bits(f)));
-    fi__value size = fi__sub(g, fi__add(g, fi__abs(g, x), crowding), crowding);
-    if (overflows)
-        size = fi__masked_fill(g, size, fi__is_above(g, size, f->largest),
-                               f->infinity ? INFINITY : NAN);
-    if (!f->nan) size = fi__where(g, fi__is_above(g, size, 0), size, fi__scalar(g, FI_F32, 0));
-    if (f->nan == f->sign)
-        is_negative = fi__binary(g, FI__AND, is_negative, fi__is_above(g, size, 0));
-    return fi__where(g, is_negative, fi__neg(g, size), size);
-}
-
-/* `x` has been rounded to `f`. */
-static fi__value fi__encode_float(fi__graph *g, fi__value x, const fi__float_format *f) {
-    fi__value size = fi__abs(g, x);
-    fi__value kept =
-        fi__with_scalar(g, FI__SHIFT_RIGHT, fi__bitcast(g, size, FI_I32), fi__dropped_bits(f));
-    fi__value code = fi__where(g, fi__is_below(g, size, fi__smallest_normal(f)),
-                               fi__cast(g, fi__times(g, size, 1 / fi__subnormal_step(f)), FI_I32),
-                               fi__plus(g, kept, -fi__bias_excess(f)));
-    if (f->infinity) code = fi__with_scalar(g, FI__MIN, code, f->infinity);
-    code = fi__masked_fill(g, code, fi__is_nan(g, x), f->nan);
-    fi__value all_signs = fi__with_scalar(g, FI__SHIFT_RIGHT, fi__bitcast(g, x, FI_I32), 31);
-    code = fi__binary(g, FI__OR, code, fi__with_scalar(g, FI__AND, all_signs, f->sign));
-    return fi__bitcast(g, fi__cast(g, code, FI_U8), f->type);
-}
-
-static fi__value fi__decode_float(fi__graph *g, fi__value x, const fi__float_format *f) {
-    fi__value code = fi__cast(g, fi__bitcast(g, x, FI_U8), FI_I32);
-    fi__value rank = fi__with_scalar(g, FI__AND, code, f->sign - 1);
-    fi__value normal = fi__with_scalar(g, FI__SHIFT_LEFT, fi__plus(g, rank, fi__bias_excess(f)),
-                                       fi__dropped_bits(f));
-    fi__value size = fi__where(g, fi__is_below(g, rank, 1 << f->fraction_bits),
-                               fi__times(g, fi__cast(g, rank, FI_F32), fi__subnormal_step(f)),
-                               fi__bitcast(g, normal, FI_F32));
-    if (f->nan == f->sign) size = fi__masked_fill(g, size, fi__is_equal(g, code, f->nan), NAN);
-    else if (f->nan) size = fi__masked_fill(g, size, fi__is_above(g, size, f->largest), NAN);
-    if (f->infinity) size = fi__masked_fill(g, size, fi__is_equal(g, rank, f->infinity), INFINITY);
-    fi__value is_negative = fi__cast(g, fi__with_scalar(g, FI__AND, code, f->sign), FI_BOOL);
-    return fi__where(g, is_negative, fi__neg(g, size), size);
-}
-
-/* What `x` is the encoding of, or NULL. Equal expressions are one node, so a guess is easily
-   checked. */
-static fi__value fi__before_encoding(fi__graph *g, fi__value x, const fi__float_format *f) {
-    enum { ENCODING_DEPTH = 6 };
-    fi__value guess = x;
-    for (int i = 0; i < ENCODING_DEPTH && guess->primitive == FI__MAP; i++)
-        guess = guess->inputs[0];
-    return guess->type == FI_F32 && fi__encode_float(g, guess, f) == x ? guess : NULL;
-}
-
-/* ---- INT4 ---- */
-
-static fi__value fi__low_nibble(fi__graph *g, fi__value byte) {
-    return fi__with_scalar(g, FI__AND, byte, 0xf);
+/* Half of a number rounds as that number would in a wider range, and so shows an overflow. */
+static fi__value fi__unsaturated(fi__graph *g, fi__value x, fi_type type) {
+    const fi__grid *grid = fi__grid_of(type);
+    fi__value nearest = fi__quantize(g, x, NULL, NULL, type);
+    if (!grid->nan) return nearest;
+    fi__value half = fi__quantize(g, fi__times(g, fi__abs(g, x), 0.5), NULL, NULL, type);
+    fi__value overflows = fi__is_above(g, fi__decoded(g, half), grid->highest / 2);
+    fi__value sign = fi__with_scalar(g, FI__AND, fi__bitcast(g, nearest, FI_U8), 0x80);
+    fi__value beyond =
+        fi__with_scalar(g, FI__OR, sign, grid->infinity ? grid->infinity : grid->nan);
+    return fi__where(g, overflows, fi__bitcast(g, beyond, type), nearest);
 }
 
 /* Unlike other casts to integers, ONNX has this one round to the nearest. Then it wraps. */
 static fi__value fi__encode_nibble(fi__graph *g, fi__value x, fi_type type) {
     if (fi__is_float(x->type)) x = fi__cast(g, fi__unary(g, FI__ROUND, x), FI_I32);
-    return fi__bitcast(g, fi__low_nibble(g, fi__cast(g, x, FI_I8)), type);
-}
-
-static fi__value fi__decode_nibble(fi__graph *g, fi__value x) {
-    fi__value y = fi__low_nibble(g, fi__bitcast(g, x, FI_I8));
-    if (x->type == FI_I4) y = fi__plus(g, fi__with_scalar(g, FI__XOR, y, 8), -8);
-    return fi__cast(g, y, FI_F32);
-}
-
-fi__value fi__unpack_nibbles(fi__graph *g, fi_type type, const fi__shape *shape, const void *data) {
-    static const uint8_t shifts[] = {0, 4};
-    fi__size count = fi__elements(shape);
-    fi__shape column = {2, {fi__size_ceil_over(count, 2), fi__fixed(1)}},
-              pair = {1, {fi__fixed(2)}};
-    fi__value pairs = fi__binary(g, FI__SHIFT_RIGHT, fi__constant(g, FI_U8, &column, data),
-                                 fi__constant(g, FI_U8, &pair, shifts));
-    fi__value bytes = fi__slice(g, fi__along(g, pairs, 0, 1), 0, fi__fixed(0), count, 1);
-    return fi__bitcast(g, fi__low_nibble(g, fi__reshape(g, bytes, shape)), type);
-}
-
-/* ---- Any type ---- */
-
-fi__value fi__decoded(fi__graph *g, fi__value x) {
-    const fi__float_format *format = fi__float_format_of(x->type);
-    if (!format) return fi__is_code(x->type) ? fi__decode_nibble(g, x) : x;
-    fi__value known = fi__before_encoding(g, x, format);
-    return known ? known : fi__decode_float(g, x, format);
+    return fi__bitcast(g, fi__with_scalar(g, FI__AND, fi__cast(g, x, FI_I8), 0xf), type);
 }
 
 fi__value fi__convert(fi__graph *g, fi__value x, fi_type type, bool saturates) {
     if (x->type == type) return x;
     x = fi__decoded(g, x);
     if (!fi__is_code(type)) return fi__cast(g, x, type);
-    const fi__float_format *format = fi__float_format_of(type);
-    if (!format) return fi__encode_nibble(g, x, type);
-    return fi__encode_float(g, fi__round_to_format(g, fi__cast(g, x, FI_F32), format, saturates),
-                            format);
+    if (!fi__is_small_float(type)) return fi__encode_nibble(g, x, type);
+    x = fi__cast(g, x, FI_F32);
+    return saturates ? fi__quantize(g, x, NULL, NULL, type) : fi__unsaturated(g, x, type);
+}
+
+fi__value fi__unpack_nibbles(fi__graph *g, fi_type type, const fi__shape *shape, const void *data) {
+    fi__size count = fi__elements(shape);
+    fi__shape bytes = {1, {fi__size_ceil_over(count, 2)}};
+    fi__value codes = fi__unpack_codes(g, fi__constant(g, FI_U8, &bytes, data), 4, count);
+    return fi__bitcast(g, fi__reshape(g, codes, shape), type);
 }
 #line 1 "src/import/operators/control.c"
 /* If and the loops. The importer follows the branch that is taken, and goes round a loop as a run
@@ -17298,6 +17785,316 @@ static const fi__operator fi__ordering_rows[] = {
      "center_point_box=0|1"},
 };
 FI__DEFINE_FAMILY(fi__ordering_operators, fi__ordering_rows)
+#line 1 "src/import/operators/packed_weights.c"
+/* ONNX Runtime's operators on weights of 2, 4 or 8 bits, in blocks. Each reads a PACKED matrix. */
+#line 1 "src/import/operators/quantization.h"
+/* Scales and zero points as a node's inputs give them. A level is a stored value q, and its steps
+   are q - zero point, so that real = steps * scale. */
+#ifndef FI__QUANTIZATION_H
+#define FI__QUANTIZATION_H
+
+
+
+
+/* Where a quantized tensor and its parameters are among a node's inputs. -1 stands for none. */
+typedef struct fi__quantized_input {
+    int levels, scale, zero;
+} fi__quantized_input;
+
+/* The usual order. */
+static inline fi__quantized_input fi__inputs_from(int first) {
+    fi__quantized_input at = {first, first + 1, first + 2};
+    return at;
+}
+
+/* What a product's operand is to it. Its parameters may vary along the axes that are not summed. */
+typedef enum fi__operand_role { FI__WHOLE, FI__LEFT, FI__RIGHT, FI__FILTER } fi__operand_role;
+
+/* Input `input`, the zero point of `quantized` values, as numbers of `type`; or NULL. */
+FI__LIB fi__value fi__zero_point(fi__graph *g, const fi__onnx_call *call, int input,
+                                 fi_type quantized, fi_type type);
+/* It must be one number, or NULL. */
+FI__LIB fi__value fi__single_parameter(fi__graph *g, const fi__onnx_call *call,
+                                       fi__value parameter);
+/* `levels`, which must have 8 bits, as `type`. The node's inputs give its parameters. */
+FI__LIB fi__value fi__dequantize_as(fi__graph *g, const fi__onnx_call *call, fi__value levels,
+                                    fi__quantized_input at, fi__operand_role role, fi_type type);
+static inline fi__value fi__real_input(fi__graph *g, const fi__onnx_call *call,
+                                       fi__quantized_input at, fi__operand_role role) {
+    return fi__dequantize_as(g, call, call->in[at.levels], at, role, FI_F32);
+}
+/* `y` by the scale in input `scale` and the zero point after it, whose type it takes if given. */
+FI__LIB fi__value fi__quantize_result(fi__graph *g, const fi__onnx_call *call, fi__value y,
+                                      int scale, fi_type type);
+/* The int32 bias in `input`, which counts in the product of the two scales, as float32. */
+FI__LIB fi__value fi__real_bias(fi__graph *g, const fi__onnx_call *call, int input, int left_scale,
+                                int right_scale);
+
+typedef struct fi__dynamic_levels {
+    fi__value levels, scale, zero; /* uint8, and two single float32 */
+} fi__dynamic_levels;
+
+/* DynamicQuantizeLinear. */
+FI__LIB fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *call,
+                                                    fi__value x);
+
+#endif
+#line 3 "src/import/operators/packed_weights.c"
+
+
+
+typedef struct fi__blocked_matrix {
+    fi__size outputs, depth;
+    fi__packed_rule packing;
+    fi__value parts[FI__PACKED_INPUTS];
+} fi__blocked_matrix;
+
+static fi__size fi__blocks_in_row(const fi__blocked_matrix *m) {
+    return fi__size_ceil_over(m->depth, m->packing.block);
+}
+
+static fi__packed_rule fi__read_packing(const fi__onnx_call *call) {
+    int64_t block = fi__int_attribute(call, "block_size", 128);
+    FI__REQUIRE(call, block >= 8 && block <= INT32_MAX && !(block & (block - 1)),
+                "its \"block_size\", %lld, is not a power of two from 8 on", (long long)block);
+    fi__packed_rule packing = {(int)fi__int_attribute(call, "bits", 4), (int)block};
+    return packing;
+}
+
+/* An input as a matrix, whatever its own shape. */
+static fi__value fi__matrix_input(fi__graph *g, const fi__onnx_call *call, int input, fi_type type,
+                                  fi__size rows, fi__size columns) {
+    fi__value x = call->in[input];
+    const fi__size dims[] = {rows, columns};
+    FI__REQUIRE(call, x->type == type, "input \"%s\" is %s, not %s", call->node->inputs[input],
+                fi_type_name(x->type), fi_type_name(type));
+    FI__REQUIRE(call, fi__guard_equal(fi__count(x), fi__checked_product(call, rows, columns)),
+                "input \"%s\" is %s, which does not make %lld rows of %lld",
+                call->node->inputs[input], fi__dims_text(call, x), (long long)rows.value,
+                (long long)columns.value);
+    return fi__reshape_to(g, x, 2, dims);
+}
+
+/* Those of uint8 are packed as the codes are, with whole bytes for each row. */
+static fi__value fi__block_zeros(fi__graph *g, const fi__onnx_call *call, int input,
+                                 const fi__blocked_matrix *m) {
+    fi__value given = call->in[input];
+    fi__size blocks = fi__blocks_in_row(m);
+    int bits = m->packing.bits;
+    if (!given) return fi__scalar(g, FI_U8, 1 << (bits - 1));
+    if (fi__is_float(given->type))
+        return fi__cast(g, fi__matrix_input(g, call, input, given->type, m->outputs, blocks),
+                        m->parts[FI__PACKED_SCALES]->type);
+    fi__size bytes = fi__size_ceil_over(blocks, 8 / bits);
+    return fi__unpack_codes(g, fi__matrix_input(g, call, input, FI_U8, m->outputs, bytes), bits,
+                            blocks);
+}
+
+static fi__value fi__weight_of(fi__graph *g, const fi__blocked_matrix *m) {
+    return fi__packed(g, m->parts, m->packing, m->depth);
+}
+
+static fi__blocked_matrix fi__matrix_of_sizes(const fi__onnx_call *call) {
+    fi__blocked_matrix m = FI__ZERO;
+    m.outputs = fi__fixed(fi__int_attribute(call, "N", 0));
+    m.depth = fi__fixed(fi__int_attribute(call, "K", 0));
+    m.packing = fi__read_packing(call);
+    fi__checked_product(call, m.outputs, fi__size_round_up(m.depth, m.packing.block));
+    fi__last_dim(call, call->in[0]);
+    return m;
+}
+
+static fi__value fi__times_weight(fi__graph *g, const fi__onnx_call *call, fi__value x,
+                                  fi__value weight) {
+    return fi__lower_on(g, *call, fi__product_operators, "MatMul", x, weight);
+}
+
+/* ---- MatMulNBits ---- */
+
+/* The columns, in the order of their groups. NULL unless those are known, and then make blocks. */
+static const int32_t *fi__columns_by_group(fi__job *job, fi__value groups, int64_t block,
+                                           bool *is_sorted) {
+    if (groups->primitive != FI__CONSTANT) return NULL;
+    int64_t depth = fi__actual_count(groups), blocks = fi__ceil_div(depth, block);
+    const void *data = fi__page_in(job, groups->data, fi__actual_bytes(groups));
+    int32_t *columns = FI__NEW(job, int32_t, depth), *filled = FI__NEW(job, int32_t, blocks);
+    for (int64_t k = 0; k < depth; k++) {
+        int64_t group = fi__read_number(FI_I32, data, k).integer;
+        if (group < 0 || group >= blocks)
+            fi__fail(job, FI_ERROR_MODEL, "\"g_idx\" holds %lld, but there are %lld groups",
+                     (long long)group, (long long)blocks);
+        int64_t at = group * block + filled[group];
+        if (filled[group]++ == block || at >= depth) return NULL;
+        columns[at] = (int32_t)k;
+        *is_sorted &= at == k;
+    }
+    return columns;
+}
+
+/* GPTQ may give each column to any group. Returns `x`, with its columns in the weight's order. */
+static fi__value fi__regroup(fi__graph *g, const fi__onnx_call *call, int input, fi__value x,
+                             fi__blocked_matrix *m) {
+    fi__value groups = fi__vector_input(call, input, m->depth), *parts = m->parts;
+    FI__REQUIRE(call, groups->type == FI_I32, "\"g_idx\" is %s, not int32",
+                fi_type_name(groups->type));
+    bool is_sorted = true;
+    const int32_t *columns = fi__columns_by_group(g->job, groups, m->packing.block, &is_sorted);
+    if (columns && is_sorted) return x;
+    if (!columns) {
+        for (int part = FI__PACKED_SCALES; part <= FI__PACKED_ZEROS; part++)
+            if (fi__rank(parts[part])) parts[part] = fi__slices_at(g, parts[part], groups, 1);
+        m->packing.block = 1;
+        return x;
+    }
+    fi__value order = fi__literal(g, FI_I32, &groups->shape, columns);
+    fi__value codes = fi__unpack_codes(g, parts[FI__PACKED_CODES], m->packing.bits, m->depth);
+    parts[FI__PACKED_CODES] = fi__pack_codes(g, fi__slices_at(g, codes, order, 1), m->packing.bits);
+    return fi__slices_at(g, x, order, fi__rank(x) - 1);
+}
+
+/* Activations stay floats, whatever "accuracy_level" allows. */
+static fi__value fi__import_matmul_n_bits(fi__graph *g, const fi__onnx_call *call) {
+    enum { CODES = 1, SCALES, ZEROS, GROUPS, BIAS };
+    fi__value x = call->in[0];
+    fi__blocked_matrix m = fi__matrix_of_sizes(call);
+    FI__REQUIRE(call, fi__guard_equal(fi__last_dim(call, x), m.depth),
+                "its input is %s, but \"K\" is %lld", fi__dims_text(call, x),
+                (long long)m.depth.value);
+    fi__size blocks = fi__blocks_in_row(&m);
+    fi__size bytes = fi__size_times(blocks, m.packing.block / (8 / m.packing.bits));
+    m.parts[FI__PACKED_CODES] = fi__matrix_input(g, call, CODES, FI_U8, m.outputs, bytes);
+    m.parts[FI__PACKED_SCALES] = fi__matrix_input(g, call, SCALES, x->type, m.outputs, blocks);
+    m.parts[FI__PACKED_ZEROS] = fi__block_zeros(g, call, ZEROS, &m);
+    if (call->in[GROUPS]) x = fi__regroup(g, call, GROUPS, x, &m);
+    fi__value y = fi__times_weight(g, call, x, fi__swap_last_axes(g, fi__weight_of(g, &m)));
+    return call->in[BIAS] ? fi__add(g, y, fi__vector_input(call, BIAS, m.outputs)) : y;
+}
+
+/* ---- MatMulBnb4 ---- */
+
+/* The FP4 and the NormalFloat of bitsandbytes (Dettmers et al., 2023). */
+static fi__value fi__bnb_codebook(fi__graph *g, const fi__onnx_call *call) {
+    static const float codebooks[2][16] = {
+        {0, 1 / 192.f, 2 / 3.f, 1, 1 / 3.f, 1 / 2.f, 1 / 6.f, 1 / 4.f, 0, -1 / 192.f, -2 / 3.f, -1,
+         -1 / 3.f, -1 / 2.f, -1 / 6.f, -1 / 4.f},
+        {-1, -0.696192801f, -0.525073051f, -0.394917488f, -0.284441382f, -0.18477343f,
+         -0.0910500363f, 0, 0.0795802996f, 0.160930201f, 0.246112302f, 0.337915242f, 0.440709829f,
+         0.562617004f, 0.722956836f, 1}};
+    fi__shape shape = {1, {fi__fixed(FI__COUNT(codebooks[0]))}};
+    const float *entries = codebooks[fi__int_attribute(call, "quant_type", 1)];
+    return fi__cast(g, fi__literal(g, FI_F32, &shape, entries), call->in[0]->type);
+}
+
+/* The first `rows` times `columns` elements of the single row `x`. */
+static fi__value fi__fold_row(fi__graph *g, fi__value x, fi__size rows, fi__size columns) {
+    const fi__size dims[] = {rows, columns};
+    return fi__reshape_to(g, fi__slice(g, x, 1, fi__fixed(0), fi__size_mul(rows, columns), 1), 2,
+                          dims);
+}
+
+/* Its first code is in the high bits. Its blocks run on from row to row, so they are cut into the
+   longest pieces that do not. */
+static fi__value fi__import_matmul_bnb4(fi__graph *g, const fi__onnx_call *call) {
+    fi__blocked_matrix m = fi__matrix_of_sizes(call);
+    fi__size one = fi__fixed(1), count = fi__size_mul(m.outputs, m.depth);
+    fi__value bytes = fi__matrix_input(g, call, 1, FI_U8, one, fi__size_ceil_over(count, 2));
+    fi__value scales = fi__matrix_input(g, call, 2, call->in[0]->type, one,
+                                        fi__size_ceil_over(count, m.packing.block));
+    int piece = (int)fi__greatest_common_divisor(m.packing.block, m.depth.value);
+    const fi__size repeats[] = {one, fi__fixed(m.packing.block / piece)};
+    m.packing.block = piece;
+    fi__value low = fi__with_scalar(g, FI__SHIFT_RIGHT, bytes, 4);
+    bytes = fi__binary(g, FI__OR, low, fi__with_scalar(g, FI__SHIFT_LEFT, bytes, 4));
+    fi__value codes = fi__fold_row(g, fi__unpack_codes(g, bytes, 4, count), m.outputs, m.depth);
+    m.parts[FI__PACKED_CODES] = fi__pack_codes(g, codes, 4);
+    m.parts[FI__PACKED_SCALES] =
+        fi__fold_row(g, fi__repeat(g, scales, repeats, true), m.outputs, fi__blocks_in_row(&m));
+    m.parts[FI__PACKED_ZEROS] = fi__scalar(g, FI_U8, 0);
+    m.parts[FI__PACKED_CODEBOOK] = fi__bnb_codebook(g, call);
+    fi__value weight = fi__weight_of(g, &m);
+    if (fi__int_attribute(call, "transB", 1)) weight = fi__swap_last_axes(g, weight);
+    return fi__times_weight(g, call, call->in[0], weight);
+}
+
+/* ---- GatherBlockQuantized ---- */
+
+/* An input that has the table's shape but for `length` on `axis`, with a row for each such run. */
+static fi__value fi__runs_along(fi__graph *g, const fi__onnx_call *call, int input, fi__value x,
+                                int axis, fi__size length) {
+    fi__shape shape = call->in[0]->shape;
+    shape.dims[axis] = fi__fixed(1);
+    const fi__size dims[] = {fi__elements(&shape), length};
+    shape.dims[axis] = length;
+    fi__require_sizes(call, input, x, shape.rank, shape.dims);
+    return fi__reshape_to(g, fi__move_axis(g, x, axis, shape.rank - 1), 2, dims);
+}
+
+/* With a row for each run along `axis`. */
+static fi__value fi__packed_table(fi__graph *g, const fi__onnx_call *call, int axis) {
+    enum { SCALES = 2, ZEROS };
+    fi__value table = call->in[0], zeros = call->in[ZEROS];
+    fi__blocked_matrix m = FI__ZERO;
+    m.packing = fi__read_packing(call);
+    bool is_bytes = table->type == FI_U8;
+    FI__REQUIRE(
+        call, is_bytes || ((table->type == FI_I4 || table->type == FI_U4) && m.packing.bits == 4),
+        "a table of %s does not hold codes of %d bits", fi_type_name(table->type), m.packing.bits);
+    FI__REQUIRE(call, !is_bytes || m.packing.bits == 8 || axis == fi__rank(table) - 1,
+                "packed bytes must be quantised along their last axis");
+    FI__REQUIRE(call, fi__is_float(call->in[SCALES]->type), "its scales are %s, not floats",
+                fi_type_name(call->in[SCALES]->type));
+    fi__value rows = fi__runs_along(g, call, 0, table, axis, fi__dim(table, axis));
+    m.outputs = fi__dim(rows, 0);
+    m.depth = fi__size_times(fi__dim(rows, 1), is_bytes ? 8 / m.packing.bits : 1);
+    fi__size blocks = fi__blocks_in_row(&m);
+    fi__value scales = fi__runs_along(g, call, SCALES, call->in[SCALES], axis, blocks);
+    if (!is_bytes) {
+        zeros = fi__zero_point(g, call, ZEROS, table->type, scales->type);
+        if (zeros) zeros = fi__runs_along(g, call, ZEROS, zeros, axis, blocks);
+        return fi__pack_levels(g, rows, scales, zeros, m.packing.block);
+    }
+    if (zeros) {
+        fi__size bytes = fi__size_ceil_over(blocks, 8 / m.packing.bits);
+        FI__REQUIRE(call, zeros->type == FI_U8, "its zero points are %s, not uint8",
+                    fi_type_name(zeros->type));
+        zeros = fi__runs_along(g, call, ZEROS, zeros, axis, bytes);
+        zeros = fi__unpack_codes(g, zeros, m.packing.bits, blocks);
+    }
+    m.parts[FI__PACKED_CODES] = rows;
+    m.parts[FI__PACKED_SCALES] = scales;
+    m.parts[FI__PACKED_ZEROS] = zeros ? zeros : fi__scalar(g, FI_U8, 1 << (m.packing.bits - 1));
+    return fi__weight_of(g, &m);
+}
+
+static fi__value fi__import_gather_block_quantized(fi__graph *g, const fi__onnx_call *call) {
+    fi__value table = call->in[0], indices = call->in[1];
+    int rank = fi__rank(table);
+    int quantized = fi__resolve_axis(call, fi__int_attribute(call, "quantize_axis", 1), rank);
+    int axis = fi__resolve_axis(call, fi__int_attribute(call, "gather_axis", 0), rank);
+    fi__value rows = fi__packed_table(g, call, quantized);
+    fi__shape shape = FI__ZERO;
+    for (int i = 0; i < rank; i++)
+        if (i != quantized) fi__append_dim(g->job, &shape, fi__dim(table, i));
+    fi__append_dim(g->job, &shape, fi__dim(rows, 1));
+    table = fi__move_axis(g, fi__reshape(g, rows, &shape), rank - 1, quantized);
+    shape = fi__make_shape(g->job, axis, table->shape.dims);
+    for (int i = 0; i < fi__rank(indices); i++) fi__append_dim(g->job, &shape, fi__dim(indices, i));
+    for (int i = axis + 1; i < rank; i++) fi__append_dim(g->job, &shape, fi__dim(table, i));
+    return fi__reshape(g, fi__slices_at(g, table, indices, axis), &shape);
+}
+
+#define FI__MATRIX_ATTRIBUTES "!K:size !N:size !block_size:size "
+
+/* A "weight_prepacked" is in a layout that is private to ONNX Runtime. */
+static const fi__operator fi__packed_weight_rows[] = {
+    {"MatMulNBits", fi__import_matmul_n_bits, 0, 1, 3, 6, 1, 0,
+     FI__MATRIX_ATTRIBUTES "bits=2|4|8 accuracy_level=0|1|2|3|4 weight_prepacked=0"},
+    {"MatMulBnb4", fi__import_matmul_bnb4, 0, 1, 3, 3, 1, 0,
+     FI__MATRIX_ATTRIBUTES "!quant_type=0|1 transB=0|1 training_mode=0"},
+    {"GatherBlockQuantized", fi__import_gather_block_quantized, 0, 1, 3, 4, 1, 0,
+     "bits=2|4|8 block_size:size quantize_axis:int gather_axis:int"},
+};
+FI__DEFINE_FAMILY(fi__packed_weight_operators, fi__packed_weight_rows)
 #line 1 "src/import/operators/pooling.c"
 /* Pooling, as reductions over windows. */
 
@@ -17938,97 +18735,48 @@ static const fi__operator fi__product_rows[] = {
 };
 FI__DEFINE_FAMILY(fi__product_operators, fi__product_rows)
 #line 1 "src/import/operators/quantization.c"
-/* Linear quantization: QDQ pairs and the integer operators, per tensor, per channel or per block.
-   A level is a stored value q, and its steps are q - zero point, so that real = steps * scale. All
-   arithmetic is in floats, which hold such counts exactly. */
+/* Linear quantization, per tensor, per channel or per block. Each operator is its float form
+   between the maps DEQUANTIZE and QUANTIZE, which the passes move into products. */
 
 
 
 
 
 
-#include <math.h>
-
-/* ---- Levels ---- */
-
-typedef struct fi__levels {
-    fi_type type;
-    double lowest, highest;
-} fi__levels;
-
-/* NULL unless `type` is an integer type that values are quantized to. */
-static const fi__levels *fi__levels_of(fi_type type) {
-    static const fi__levels rows[] = {{FI_U8, 0, UINT8_MAX},   {FI_I8, INT8_MIN, INT8_MAX},
-                                      {FI_U16, 0, UINT16_MAX}, {FI_I16, INT16_MIN, INT16_MAX},
-                                      {FI_U4, 0, 15},          {FI_I4, -8, 7}};
-    for (int i = 0; i < FI__COUNT(rows); i++)
-        if (rows[i].type == type) return &rows[i];
-    return NULL;
-}
-
-static bool fi__is_byte_integer(fi_type type) { return type == FI_U8 || type == FI_I8; }
-static bool fi__is_quantized(fi_type type) { return fi__levels_of(type) || fi__is_code(type); }
-
-static fi__value fi__as_number(fi__graph *g, fi__value x, fi_type type) {
-    return fi__cast(g, fi__decoded(g, x), type);
-}
-
-/* The float type in which to count steps. A half holds all of a byte's, and widening it would end
-   a fused epilogue. */
-static fi_type fi__counting_type(fi_type real, fi_type quantized) {
-    return fi__is_half(real) && fi__is_byte_integer(quantized) ? real : FI_F32;
-}
-
-/* The zero point is added last, so that a reader who takes it off again can do without both. */
-static fi__value fi__whole_steps(fi__graph *g, fi__value steps, fi__value zero,
-                                 const fi__levels *levels) {
-    fi__value fewest = fi__sub(g, fi__scalar(g, zero->type, levels->lowest), zero);
-    fi__value most = fi__sub(g, fi__scalar(g, zero->type, levels->highest), zero);
-    return fi__unary(g, FI__ROUND,
-                     fi__binary(g, FI__MIN, fi__binary(g, FI__MAX, steps, fewest), most));
-}
-
-static fi__value fi__nearest_level(fi__graph *g, fi__value steps, fi__value zero, fi_type type,
-                                   bool saturates) {
-    const fi__levels *levels = fi__levels_of(type);
-    if (!levels) return fi__convert(g, fi__add(g, steps, zero), type, saturates);
-    fi__value level = fi__add(g, fi__whole_steps(g, steps, zero, levels), zero);
-    return fi__convert(g, fi__cast(g, level, fi__is_code(type) ? FI_I8 : type), type, saturates);
-}
-
-/* If `level` came from fi__nearest_level with this zero point, the steps that went in, or NULL.
-   Equal expressions are one node, so a guess is easily checked. */
-static fi__value fi__steps_before_rounding(fi__graph *g, fi__value level, fi__value zero) {
-    enum { INTEGER_DEPTH = 5, NIBBLE_DEPTH = 7 };
-    if (!fi__levels_of(level->type)) return NULL;
-    fi__value guess = level;
-    for (int left = fi__is_code(level->type) ? NIBBLE_DEPTH : INTEGER_DEPTH; left; left--)
-        if (guess->primitive == FI__MAP) guess = guess->inputs[0];
-    bool fits = guess->type == zero->type && fi__surely_same_shape(&guess->shape, &level->shape);
-    return fits && fi__nearest_level(g, guess, zero, level->type, true) == level ? guess : NULL;
-}
-
-/* A level that has just been computed is never turned into an integer and back. */
-static fi__value fi__steps_to(fi__graph *g, fi__value level, fi__value zero) {
-    fi__value steps = fi__steps_before_rounding(g, level, zero);
-    if (steps) return fi__whole_steps(g, steps, zero, fi__levels_of(level->type));
-    return fi__sub(g, fi__as_number(g, level, zero->type), zero);
-}
 
 /* ---- Scales and zero points ---- */
 
-/* Input `input`, the zero point of `quantized` values, as numbers of `type`. */
-static fi__value fi__zero_point(fi__graph *g, const fi__onnx_call *call, int input,
-                                fi_type quantized, fi_type type) {
-    fi__value zero = call->in[input];
-    if (!zero) return fi__scalar(g, type, 0);
-    FI__REQUIRE(call, zero->type == quantized, "zero point \"%s\" is %s, not %s",
-                call->node->inputs[input], fi_type_name(zero->type), fi_type_name(quantized));
-    return fi__as_number(g, zero, type);
+/* Quantizers write a zero point for each channel even where all are 0. */
+static bool fi__is_one_number(fi__job *job, fi__value x, fi__number *number) {
+    if (x->primitive != FI__CONSTANT || fi__is_empty(x) || fi__actual_bytes(x) > FI__CHUNK_BYTES)
+        return false;
+    size_t bytes = fi__actual_bytes(x), width = fi_type_size(x->type);
+    const char *data = (const char *)fi__page_in(job, x->data, bytes);
+    *number = fi__read_number(x->type, data, 0);
+    return memcmp(data, data + width, bytes - width) == 0;
 }
 
-static fi__value fi__single_parameter(fi__graph *g, const fi__onnx_call *call,
-                                      fi__value parameter) {
+fi__value fi__zero_point(fi__graph *g, const fi__onnx_call *call, int input, fi_type quantized,
+                         fi_type type) {
+    fi__value zero = input < 0 ? NULL : call->in[input];
+    fi__number number;
+    if (!zero) return NULL;
+    FI__REQUIRE(call, zero->type == quantized, "zero point \"%s\" is %s, not %s",
+                call->node->inputs[input], fi_type_name(zero->type), fi_type_name(quantized));
+    if (fi__is_one_number(g->job, zero, &number))
+        return fi__full(g, type, &zero->shape, fi__decoded_number(quantized, number));
+    return fi__cast(g, fi__decoded(g, zero), type);
+}
+
+/* A parameter whose shape has been checked, as one number if that is all that it holds. */
+static fi__value fi__shortest(fi__graph *g, fi__value parameter) {
+    fi__number number;
+    return fi__is_uniform(parameter, &number) ? fi__number_value(g, parameter->type, number)
+                                              : parameter;
+}
+
+fi__value fi__single_parameter(fi__graph *g, const fi__onnx_call *call, fi__value parameter) {
+    if (!parameter) return NULL;
     FI__REQUIRE(call, fi__is_single(parameter), "a scale or zero point is %s, not a scalar",
                 fi__dims_text(call, parameter));
     return fi__reshape_to(g, parameter, 0, NULL);
@@ -18037,191 +18785,232 @@ static fi__value fi__single_parameter(fi__graph *g, const fi__onnx_call *call,
 /* One number, or one for each position on `axis` of `x`, made to broadcast against `x`. */
 static fi__value fi__axis_parameter(fi__graph *g, const fi__onnx_call *call, fi__value parameter,
                                     fi__value x, int64_t axis) {
-    if (fi__is_single(parameter)) return fi__single_parameter(g, call, parameter);
+    if (!parameter || fi__is_single(parameter)) return fi__single_parameter(g, call, parameter);
     int along = fi__resolve_axis(call, axis, fi__rank(x));
     FI__REQUIRE(
         call, fi__rank(parameter) == 1 && fi__guard_equal(fi__count(parameter), fi__dim(x, along)),
         "a scale or zero point of %s does not fit axis %d of %s", fi__dims_text(call, parameter),
         along, fi__dims_text(call, x));
-    return fi__along(g, parameter, along, fi__rank(x));
+    return fi__shortest(g, fi__along(g, parameter, along, fi__rank(x)));
 }
 
-/* The same for the node's first input, which may also have one number for each block. */
-static fi__value fi__spread_parameter(fi__graph *g, const fi__onnx_call *call,
-                                      fi__value parameter) {
-    fi__value x = call->in[0];
-    int64_t block = fi__int_attribute(call, "block_size", 0);
-    FI__REQUIRE(call, block >= 0, "its block size is negative");
-    if (!block || fi__is_single(parameter))
-        return fi__axis_parameter(g, call, parameter, x, fi__int_attribute(call, "axis", 1));
-    int axis = fi__axis_attribute(call, 1, fi__rank(x));
-    block = FI__MIN(block, FI__MAX(fi__most(fi__dim(x, axis)), 1));
-    fi__shape blocks = x->shape;
-    blocks.dims[axis] = fi__size_ceil_over(fi__dim(x, axis), block);
-    FI__REQUIRE(call, fi__guard_same_shape(&parameter->shape, &blocks),
-                "a scale or zero point is %s, but its blocks need %s",
-                fi__dims_text(call, parameter), fi__shape_text(g->job, &blocks));
-    fi__size repeats[FI_MAX_RANK];
-    for (int i = 0; i < FI_MAX_RANK; i++) repeats[i] = fi__fixed(i == axis ? block : 1);
-    fi__value whole_blocks = fi__repeat(g, parameter, repeats, true);
-    return fi__slice(g, whole_blocks, axis, fi__fixed(0), fi__dim(x, axis), 1);
+static fi__value fi__operand_parameter(fi__graph *g, const fi__onnx_call *call, fi__value parameter,
+                                       fi__value x, fi__operand_role role) {
+    if (!parameter || fi__is_single(parameter) || role == FI__WHOLE || fi__rank(x) < 2)
+        return fi__single_parameter(g, call, parameter);
+    if (role == FI__FILTER) return fi__axis_parameter(g, call, parameter, x, 0);
+    if (fi__rank(parameter) == 1)
+        return fi__axis_parameter(g, call, parameter, x, role == FI__RIGHT ? -1 : -2);
+    fi__shape lines = x->shape;
+    lines.dims[lines.rank - (role == FI__RIGHT ? 2 : 1)] = fi__fixed(1);
+    fi__shape joint = fi__broadcast_shapes(g->job, &parameter->shape, &lines);
+    FI__REQUIRE(call, fi__guard_same_shape(&joint, &lines),
+                "a scale or zero point of %s does not fit %s", fi__dims_text(call, parameter),
+                fi__dims_text(call, x));
+    return fi__shortest(g, parameter);
+}
+
+static void fi__require_bytes(const fi__onnx_call *call, fi_type type) {
+    const fi__grid *grid = fi__grid_of(type);
+    FI__REQUIRE(call, grid && grid->bits == 8, "an operand or the result is %s, not 8-bit",
+                fi_type_name(type));
+}
+
+static fi__value fi__scale_input(fi__graph *g, const fi__onnx_call *call, int input, fi_type type) {
+    if (input < 0) return NULL;
+    FI__REQUIRE(call, call->in[input], "input %d, a scale, is left out", input);
+    return fi__cast(g, call->in[input], type);
+}
+
+fi__value fi__dequantize_as(fi__graph *g, const fi__onnx_call *call, fi__value levels,
+                            fi__quantized_input at, fi__operand_role role, fi_type type) {
+    FI__REQUIRE(call, levels, "input %d is left out", at.levels);
+    fi__require_bytes(call, levels->type);
+    fi__value scale = fi__scale_input(g, call, at.scale, type);
+    fi__value zero = fi__zero_point(g, call, at.zero, levels->type, type);
+    scale = fi__operand_parameter(g, call, scale, levels, role);
+    zero = fi__operand_parameter(g, call, zero, levels, role);
+    return fi__dequantize(g, levels, scale, zero, type);
+}
+
+fi__value fi__quantize_result(fi__graph *g, const fi__onnx_call *call, fi__value y, int scale,
+                              fi_type type) {
+    if (call->in[scale + 1]) type = call->in[scale + 1]->type;
+    fi__require_bytes(call, type);
+    fi__value step = fi__single_parameter(g, call, fi__scale_input(g, call, scale, y->type));
+    fi__value zero = fi__zero_point(g, call, scale + 1, type, y->type);
+    return fi__quantize(g, y, step, fi__single_parameter(g, call, zero), type);
+}
+
+fi__value fi__real_bias(fi__graph *g, const fi__onnx_call *call, int input, int left_scale,
+                        int right_scale) {
+    fi__value bias = call->in[input];
+    if (!bias) return NULL;
+    FI__REQUIRE(call, bias->type == FI_I32, "its bias is %s, not int32", fi_type_name(bias->type));
+    fi__value left = fi__single_parameter(g, call, fi__scale_input(g, call, left_scale, FI_F32));
+    fi__value scale = fi__mul(g, fi__scale_input(g, call, right_scale, FI_F32), left);
+    return fi__dequantize(g, bias, scale, NULL, FI_F32);
 }
 
 /* ---- QuantizeLinear and DequantizeLinear ---- */
 
+/* The parameters of the node's first input. With blocks, there is one for each. */
+typedef struct fi__granularity {
+    fi__value scale, zero;
+    int axis;
+    int64_t block; /* or 0 */
+} fi__granularity;
+
+static fi__value fi__checked_parameter(fi__graph *g, const fi__onnx_call *call,
+                                       const fi__granularity *how, fi__value parameter) {
+    fi__value x = call->in[0];
+    if (!parameter || !how->block || fi__is_single(parameter))
+        return fi__axis_parameter(g, call, parameter, x, fi__int_attribute(call, "axis", 1));
+    fi__shape blocks = x->shape;
+    blocks.dims[how->axis] = fi__size_ceil_over(fi__dim(x, how->axis), how->block);
+    FI__REQUIRE(call, fi__guard_same_shape(&parameter->shape, &blocks),
+                "a scale or zero point is %s, but its blocks need %s",
+                fi__dims_text(call, parameter), fi__shape_text(g->job, &blocks));
+    return fi__shortest(g, parameter);
+}
+
+static fi__granularity fi__read_granularity(fi__graph *g, const fi__onnx_call *call,
+                                            fi__value scale, fi__value zero) {
+    fi__value x = call->in[0];
+    fi__granularity how = {NULL, NULL, 0, fi__int_attribute(call, "block_size", 0)};
+    FI__REQUIRE(call, how.block >= 0, "its block size is negative");
+    if (fi__is_single(scale) && (!zero || fi__is_single(zero))) how.block = 0;
+    if (how.block) {
+        how.axis = fi__axis_attribute(call, 1, fi__rank(x));
+        how.block = FI__MIN(how.block, FI__MAX(fi__most(fi__dim(x, how.axis)), 1));
+    }
+    how.zero = fi__checked_parameter(g, call, &how, zero);
+    how.scale = fi__checked_parameter(g, call, &how, scale);
+    return how;
+}
+
+/* So that it broadcasts against `x`. */
+static fi__value fi__spread_blocks_over(fi__graph *g, const fi__granularity *how,
+                                        fi__value parameter, fi__value x) {
+    if (!parameter || !how->block || fi__is_single(parameter)) return parameter;
+    fi__size repeats[FI_MAX_RANK];
+    for (int i = 0; i < FI_MAX_RANK; i++) repeats[i] = fi__fixed(i == how->axis ? how->block : 1);
+    fi__value whole_blocks = fi__repeat(g, parameter, repeats, true);
+    return fi__slice(g, whole_blocks, how->axis, fi__fixed(0), fi__dim(x, how->axis), 1);
+}
+
+static bool fi__has_few_bits(fi_type type) { return fi__grid_of(type) && fi_type_size(type) == 1; }
+
+/* A half holds every level of a byte, and widening it would end a fused epilogue. */
+static fi_type fi__counting_type(fi_type real, fi_type quantized) {
+    return real == FI_F64 || fi__has_few_bits(quantized) ? real : FI_F32;
+}
+
 static fi__value fi__import_quantize(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0], scale = call->in[1];
+    fi__value x = call->in[0];
     fi_type type =
         fi__type_attribute(call, "output_dtype", call->in[2] ? call->in[2]->type : FI_U8);
-    FI__REQUIRE(call, fi__is_quantized(type), "cannot quantise to %s", fi_type_name(type));
-    fi_type precision = fi__type_attribute(call, "precision", scale->type);
+    FI__REQUIRE(call, fi__grid_of(type), "cannot quantise to %s", fi_type_name(type));
+    fi_type precision = fi__type_attribute(call, "precision", call->in[1]->type);
     if (!fi__is_float(precision)) precision = FI_F64;
     fi_type counting = fi__counting_type(precision, type);
-    fi__value zero = fi__spread_parameter(g, call, fi__zero_point(g, call, 2, type, counting));
-    scale = fi__spread_parameter(g, call, fi__cast(g, scale, precision));
-    fi__value steps = fi__cast(g, fi__div(g, fi__cast(g, x, precision), scale), counting);
-    return fi__nearest_level(g, steps, zero, type, fi__int_attribute(call, "saturate", 1) != 0);
+    fi__value zero = fi__zero_point(g, call, 2, type, counting);
+    fi__granularity how = fi__read_granularity(g, call, fi__cast(g, call->in[1], precision), zero);
+    fi__value scale = fi__spread_blocks_over(g, &how, how.scale, x);
+    zero = fi__spread_blocks_over(g, &how, how.zero, x);
+    x = fi__cast(g, x, precision);
+    if (fi__is_small_float(type) && !fi__int_attribute(call, "saturate", 1)) {
+        x = fi__div(g, x, scale);
+        return fi__convert(g, zero && !fi__is_filled_with(zero, 0) ? fi__add(g, x, zero) : x, type,
+                           false);
+    }
+    if (counting == precision) return fi__quantize(g, x, scale, zero, type);
+    return fi__quantize(g, fi__cast(g, fi__div(g, x, scale), counting), NULL, zero, type);
+}
+
+static bool fi__stays_packed(fi__value x, const fi__granularity *how) {
+    bool has_zero = how->zero && !fi__is_filled_with(how->zero, 0);
+    return how->block && how->block <= INT32_MAX && x->is_weight && fi__rank(x) == 2 &&
+           !fi__is_empty(x) && fi__has_few_bits(x->type) &&
+           !(has_zero && fi__is_small_float(x->type));
+}
+
+static fi__value fi__packed_matrix(fi__graph *g, fi__value x, const fi__granularity *how) {
+    fi__value parts[] = {x, how->scale, how->zero};
+    for (int i = 0; i < FI__COUNT(parts) && parts[i]; i++)
+        parts[i] = fi__swap_axes(g, fi__with_rank(g, parts[i], 2), how->axis, 1);
+    fi__value rows = fi__pack_levels(g, parts[0], parts[1], parts[2], how->block);
+    return fi__swap_axes(g, rows, how->axis, 1);
 }
 
 static fi__value fi__import_dequantize(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], scale = call->in[1];
     fi_type type = fi__type_attribute(call, "output_dtype", scale->type);
-    FI__REQUIRE(call, (fi__is_quantized(x->type) || x->type == FI_I32) && fi__is_float(type),
+    FI__REQUIRE(call, (fi__grid_of(x->type) || x->type == FI_I32) && fi__is_float(type),
                 "cannot dequantise %s to %s", fi_type_name(x->type), fi_type_name(type));
     fi_type counting = scale->type == type ? fi__counting_type(type, x->type) : FI_F32;
-    fi__value zero = fi__spread_parameter(g, call, fi__zero_point(g, call, 2, x->type, counting));
-    scale = fi__spread_parameter(g, call, fi__cast(g, scale, counting));
-    return fi__cast(g, fi__mul(g, fi__steps_to(g, x, zero), scale), type);
+    fi__value zero = fi__zero_point(g, call, 2, x->type, counting);
+    fi__granularity how = fi__read_granularity(g, call, fi__cast(g, scale, counting), zero);
+    if (fi__stays_packed(x, &how)) return fi__cast(g, fi__packed_matrix(g, x, &how), type);
+    scale = fi__spread_blocks_over(g, &how, how.scale, x);
+    zero = fi__spread_blocks_over(g, &how, how.zero, x);
+    return fi__cast(g, fi__dequantize(g, x, scale, zero, counting), type);
+}
+
+/* ---- Dynamic quantization ---- */
+
+static fi__value fi__extreme(fi__graph *g, fi__op op, fi__value x, unsigned axes) {
+    return fi__with_scalar(g, op, fi__reduce(g, op, x, axes), 0);
+}
+
+fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    FI__REQUIRE(call, x->type == FI_F32, "its input is %s, not float32", fi_type_name(x->type));
+    unsigned axes = fi__axes_from(0, fi__rank(x));
+    fi__value low = fi__extreme(g, FI__MIN, x, axes), high = fi__extreme(g, FI__MAX, x, axes);
+    fi__value is_flat = fi__binary(g, FI__EQUAL, low, high);
+    fi__dynamic_levels q;
+    q.scale = fi__masked_fill(g, fi__over(g, fi__sub(g, high, low), UINT8_MAX), is_flat, 1);
+    q.zero = fi__unary(g, FI__ROUND, fi__div(g, fi__abs(g, low), q.scale));
+    q.zero = fi__with_scalar(g, FI__MIN, q.zero, UINT8_MAX);
+    q.levels = fi__quantize(g, x, q.scale, q.zero, FI_U8);
+    return q;
 }
 
 static fi__value fi__import_dynamic_quantize(fi__graph *g, const fi__onnx_call *call) {
-    fi__value x = call->in[0];
-    FI__REQUIRE(call, x->type == FI_F32, "its input is %s, not float32", fi_type_name(x->type));
-    unsigned all = fi__axes_from(0, fi__rank(x));
-    fi__value low = fi__with_scalar(g, FI__MIN, fi__reduce(g, FI__MIN, x, all), 0);
-    fi__value high = fi__with_scalar(g, FI__MAX, fi__reduce(g, FI__MAX, x, all), 0);
-    fi__value scale = fi__where(g, fi__binary(g, FI__EQUAL, low, high), fi__scalar(g, FI_F32, 1),
-                                fi__over(g, fi__sub(g, high, low), UINT8_MAX));
-    fi__value zero = fi__nearest_level(g, fi__div(g, fi__neg(g, low), scale),
-                                       fi__scalar(g, FI_F32, 0), FI_U8, true);
-    scale = call->out[1] = fi__drop_axes(g, scale, all);
-    zero = call->out[2] = fi__drop_axes(g, zero, all);
-    return fi__nearest_level(g, fi__div(g, x, scale), fi__cast(g, zero, FI_F32), FI_U8, true);
+    fi__dynamic_levels q = fi__quantize_dynamically(g, call, call->in[0]);
+    call->out[1] = fi__reshape_to(g, q.scale, 0, NULL);
+    call->out[2] = fi__reshape_to(g, fi__cast(g, q.zero, FI_U8), 0, NULL);
+    return q.levels;
 }
 
 /* ---- Products. The variant is true for a convolution. ---- */
 
-/* A byte's steps are exact in TF32, float16 and bfloat16 alike, so any mode may multiply them.
-   Their sums are exact in float32 up to this. */
-#define FI__LARGEST_EXACT_SUM 16777216.0
-
-/* What Conv or MatMul, with this node's attributes, makes of `a` and `b`. */
-static fi__value fi__plain_product(fi__graph *g, const fi__onnx_call *call, fi__value a,
-                                   fi__value b) {
+static fi__value fi__product_of_levels(fi__graph *g, const fi__onnx_call *call,
+                                       fi__quantized_input left, fi__quantized_input right,
+                                       fi_type type) {
+    fi__value a = fi__dequantize_as(g, call, call->in[left.levels], left,
+                                    call->variant ? FI__WHOLE : FI__LEFT, type);
+    fi__value b = fi__dequantize_as(g, call, call->in[right.levels], right,
+                                    call->variant ? FI__FILTER : FI__RIGHT, type);
     return call->variant ? fi__lower_on(g, *call, fi__window_operators, "Conv", a, b)
                          : fi__lower_on(g, *call, fi__product_operators, "MatMul", a, b);
 }
 
-/* A parameter of the left or right operand `x` may vary along the axes that are not summed. */
-static fi__value fi__operand_parameter(fi__graph *g, const fi__onnx_call *call, fi__value parameter,
-                                       fi__value x, bool is_right) {
-    if (fi__is_single(parameter) || (call->variant && !is_right) || fi__rank(x) < 2)
-        return fi__single_parameter(g, call, parameter);
-    if (call->variant) return fi__axis_parameter(g, call, parameter, x, 0);
-    if (fi__rank(parameter) == 1)
-        return fi__axis_parameter(g, call, parameter, x, is_right ? -1 : -2);
-    fi__shape lines = x->shape;
-    lines.dims[lines.rank - (is_right ? 2 : 1)] = fi__fixed(1);
-    fi__shape joint = fi__broadcast_shapes(g->job, &parameter->shape, &lines);
-    FI__REQUIRE(call, fi__guard_same_shape(&joint, &lines),
-                "a scale or zero point of %s does not fit %s", fi__dims_text(call, parameter),
-                fi__dims_text(call, x));
-    return parameter;
-}
-
-static fi__value fi__operand_steps(fi__graph *g, const fi__onnx_call *call, int input,
-                                   int zero_input) {
-    fi__value x = call->in[input], zero = fi__zero_point(g, call, zero_input, x->type, FI_F32);
-    return fi__steps_to(g, x, fi__operand_parameter(g, call, zero, x, input > 0));
-}
-
-/* How far from their zero point bytes of `type` can lie. */
-static double fi__most_steps(fi_type type, fi__value zero) {
-    enum { MOST_INSPECTED = 1 << 14 };
-    if (!zero) return type == FI_I8 ? -INT8_MIN : UINT8_MAX;
-    if (zero->primitive != FI__CONSTANT || fi__guard_above(fi__count(zero), MOST_INSPECTED))
-        return UINT8_MAX;
-    int most = 1;
-    for (int64_t i = 0, count = fi__pin(fi__count(zero)); i < count; i++) {
-        int above_lowest = ((const uint8_t *)zero->data)[i] ^ (type == FI_I8 ? 0x80 : 0);
-        most = FI__MAX(most, FI__MAX(above_lowest, UINT8_MAX - above_lowest));
-    }
-    return most;
-}
-
-/* Where sums could grow inexact, the right operand is split into digits with a product each. */
 static fi__value fi__import_integer_product(fi__graph *g, const fi__onnx_call *call) {
+    const fi__quantized_input left = {0, -1, 2}, right = {1, -1, 3};
     for (int i = 0; i < 2; i++)
         FI__REQUIRE(call, fi__is_byte_integer(call->in[i]->type), "an operand is %s, not 8-bit",
                     fi_type_name(call->in[i]->type));
-    fi__value a = fi__operand_steps(g, call, 0, 2), b = fi__operand_steps(g, call, 1, 3);
-    fi__size depth = call->variant ? fi__span(&b->shape, 1, fi__rank(b))
-                     : fi__rank(a) ? fi__dim(a, fi__rank(a) - 1)
-                                   : fi__fixed(1);
-    double largest_digit = FI__LARGEST_EXACT_SUM / (double)FI__MAX(fi__most(depth), 1) /
-                           fi__most_steps(call->in[0]->type, call->in[2]);
-    if (largest_digit < 1) {
-        fi__value y = fi__plain_product(g, call, fi__cast(g, a, FI_F64), fi__cast(g, b, FI_F64));
-        return fi__cast(g, fi__cast(g, y, FI_I64), FI_I32);
-    }
-    /* Digits of either sign reach only half of their base. */
-    int64_t base = (int64_t)2 << ilogb(largest_digit);
-    fi__values digits = FI__ZERO;
-    for (int64_t reach = (int64_t)fi__most_steps(call->in[1]->type, call->in[3]);
-         (double)reach > largest_digit; reach = fi__ceil_div(reach, base)) {
-        fi__value higher = fi__unary(g, FI__ROUND, fi__times(g, b, 1 / (double)base));
-        FI__PUSH(g->job, digits, fi__sub(g, b, fi__times(g, higher, (double)base)));
-        b = higher;
-    }
-    fi__value y = fi__cast(g, fi__plain_product(g, call, a, b), FI_I32);
-    while (digits.count) {
-        fi__value lower = fi__plain_product(g, call, a, digits.items[--digits.count]);
-        y = fi__add(g, fi__times(g, y, (double)base), fi__cast(g, lower, FI_I32));
-    }
-    return y;
+    return fi__product_of_levels(g, call, left, right, FI_I32);
 }
 
-/* The scale in `input`, of the operand before it, made to broadcast against the product `y`. */
-static fi__value fi__product_scale(fi__graph *g, const fi__onnx_call *call, int input,
-                                   fi__value y) {
-    bool is_right = input > 1;
-    fi__value other = call->in[is_right ? 0 : 3], scale = fi__cast(g, call->in[input], FI_F32);
-    scale = fi__operand_parameter(g, call, scale, call->in[input - 1], is_right);
-    if (!fi__rank(scale)) return scale;
-    if (call->variant) return fi__along(g, scale, 1, fi__rank(y));
-    /* The product with a vector lacks an axis. */
-    unsigned summed = 1u << (fi__rank(scale) - (is_right ? 2 : 1));
-    return fi__rank(other) == 1 ? fi__drop_axes(g, scale, summed) : scale;
-}
-
-/* The result is rounded to 8 bits, so sums need not be exact past 24. */
 static fi__value fi__import_linear_product(fi__graph *g, const fi__onnx_call *call) {
-    enum { LEFT = 0, RIGHT = 3, RESULT_SCALE = 6, RESULT_ZERO = 7, BIAS = 8 };
-    fi_type type = call->in[RESULT_ZERO]->type;
-    const fi_type types[] = {call->in[LEFT]->type, call->in[RIGHT]->type, type};
-    for (int i = 0; i < FI__COUNT(types); i++)
-        FI__REQUIRE(call, fi__is_quantized(types[i]) && onnx_element_bits(types[i]) == 8,
-                    "an operand or the result is %s, not 8-bit", fi_type_name(types[i]));
-    fi__value a = fi__operand_steps(g, call, LEFT, LEFT + 2);
-    fi__value y = fi__plain_product(g, call, a, fi__operand_steps(g, call, RIGHT, RIGHT + 2));
-    if (call->variant && call->in[BIAS])
-        y = fi__add(g, y, fi__axis_parameter(g, call, fi__cast(g, call->in[BIAS], FI_F32), y, 1));
-    fi__value scale = fi__product_scale(g, call, LEFT + 1, y);
-    scale = fi__mul(g, scale, fi__product_scale(g, call, RIGHT + 1, y));
-    scale = fi__div(g, scale,
-                    fi__single_parameter(g, call, fi__cast(g, call->in[RESULT_SCALE], FI_F32)));
-    fi__value zero = fi__single_parameter(g, call, fi__as_number(g, call->in[RESULT_ZERO], FI_F32));
-    return fi__nearest_level(g, fi__mul(g, y, scale), zero, type, true);
+    enum { LEFT = 0, RIGHT = 3, RESULT_SCALE = 6, BIAS = 8 };
+    fi__value y =
+        fi__product_of_levels(g, call, fi__inputs_from(LEFT), fi__inputs_from(RIGHT), FI_F32);
+    if (call->variant)
+        y = fi__add_channel_bias(g, call, y, fi__real_bias(g, call, BIAS, LEFT + 1, RIGHT + 1));
+    return fi__quantize_result(g, call, y, RESULT_SCALE, FI_U8);
 }
 
 #define FI__GRANULARITY_ATTRIBUTES "axis:int block_size:int "
@@ -18240,6 +19029,256 @@ static const fi__operator fi__quantization_rows[] = {
     {"QLinearConv", fi__import_linear_product, true, 10, 8, 9, 1, 0, FI__CONV_ATTRIBUTES},
 };
 FI__DEFINE_FAMILY(fi__quantization_operators, fi__quantization_rows)
+#line 1 "src/import/operators/quantized_operators.c"
+/* What ONNX Runtime's quantizer writes in its own domain, and TensorRT's quantizers. Each is a
+   float operator, between DEQUANTIZE and QUANTIZE. */
+
+
+
+
+/* What the operator `name` makes of these inputs, with this node's attributes. */
+static fi__value fi__lower_with(fi__graph *g, fi__onnx_call call, fi__rows_function *family,
+                                const char *name, fi__value *inputs, int count) {
+    call.in = inputs;
+    call.input_count = count;
+    return fi__lower_as(g, call, family, name);
+}
+
+static fi__value fi__real_tensor(fi__graph *g, const fi__onnx_call *call, int first) {
+    return fi__real_input(g, call, fi__inputs_from(first), FI__WHOLE);
+}
+
+/* ---- QuantizeLinear and DequantizeLinear ---- */
+
+static fi__value fi__import_contrib_quantizer(fi__graph *g, const fi__onnx_call *call) {
+    return fi__lower_as(g, *call, fi__quantization_operators, call->node->op_type);
+}
+
+/* TensorRT's files declare the levels as uint8. */
+static fi__value fi__import_fp8_quantize(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0];
+    fi__require_floats(call, x, true, "floats");
+    fi__value scale = fi__single_parameter(g, call, fi__cast(g, call->in[1], x->type));
+    return fi__bitcast(g, fi__quantize(g, x, scale, NULL, FI_F8_E4M3FN), FI_U8);
+}
+
+static fi__value fi__import_fp8_dequantize(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = call->in[0], scale = fi__single_parameter(g, call, call->in[1]);
+    FI__REQUIRE(call, (x->type == FI_U8 || x->type == FI_F8_E4M3FN) && fi__is_float(scale->type),
+                "cannot dequantise %s to %s", fi_type_name(x->type), fi_type_name(scale->type));
+    if (fi__is_map(x, FI__BITCAST) && x->inputs[0]->type == FI_F8_E4M3FN) x = x->inputs[0];
+    return fi__dequantize(g, fi__bitcast(g, x, FI_F8_E4M3FN), scale, NULL, scale->type);
+}
+
+/* ---- The QLinear operators ---- */
+
+static fi__value fi__import_linear_binary(fi__graph *g, const fi__onnx_call *call) {
+    fi__value a = fi__real_tensor(g, call, 0), b = fi__real_tensor(g, call, 3);
+    return fi__quantize_result(g, call, fi__binary(g, (fi__op)call->variant, a, b), 6,
+                               call->in[0]->type);
+}
+
+/* The float operator has this one's name, without "QLinear". */
+static fi__value fi__linear_unary(fi__graph *g, const fi__onnx_call *call,
+                                  fi__rows_function *family) {
+    fi__value x = fi__real_tensor(g, call, 0);
+    int last = fi__rank(x) - 1;
+    bool moves = fi__int_attribute(call, "channels_last", 0) && last > 1;
+    if (moves) x = fi__move_axis(g, x, last, 1);
+    x = fi__lower_on(g, *call, family, call->node->op_type + strlen("QLinear"), x, NULL);
+    return fi__quantize_result(g, call, moves ? fi__move_axis(g, x, 1, last) : x, 3,
+                               call->in[0]->type);
+}
+
+static fi__value fi__import_linear_sigmoid(fi__graph *g, const fi__onnx_call *call) {
+    return fi__linear_unary(g, call, fi__arithmetic_operators);
+}
+
+static fi__value fi__import_linear_leaky_relu(fi__graph *g, const fi__onnx_call *call) {
+    return fi__linear_unary(g, call, fi__activation_operators);
+}
+
+static fi__value fi__import_linear_pool(fi__graph *g, const fi__onnx_call *call) {
+    return fi__linear_unary(g, call, fi__pooling_operators);
+}
+
+/* Before opset 13, all the axes from its own on act as one. */
+static fi__value fi__import_linear_softmax(fi__graph *g, const fi__onnx_call *call) {
+    fi__value x = fi__real_tensor(g, call, 0);
+    bool flattens = fi__int_attribute(call, "opset", 0) < 13;
+    int axis = fi__axis_attribute(call, -1, fi__rank(x));
+    unsigned axes = flattens ? fi__axes_from(axis, fi__rank(x)) : 1u << axis;
+    fi__value weights = fi__exp(g, fi__sub(g, x, fi__reduce(g, FI__MAX, x, axes)));
+    fi__value y = fi__div(g, weights, fi__sum_over(g, weights, axes));
+    return fi__quantize_result(g, call, y, 3, call->in[0]->type);
+}
+
+static fi__value fi__import_linear_where(fi__graph *g, const fi__onnx_call *call) {
+    fi__value a = fi__real_tensor(g, call, 1), b = fi__real_tensor(g, call, 4);
+    return fi__quantize_result(g, call, fi__where(g, call->in[0], a, b), 7, FI_U8);
+}
+
+static fi__value fi__import_linear_concat(fi__graph *g, const fi__onnx_call *call) {
+    int count = (call->input_count - 2) / 3;
+    FI__REQUIRE(call, call->input_count == 2 + 3 * count,
+                "each piece needs a scale and a zero point");
+    fi__value *pieces = FI__NEW(g->job, fi__value, count);
+    for (int i = 0; i < count; i++) pieces[i] = fi__real_tensor(g, call, 2 + 3 * i);
+    fi__value y = fi__lower_with(g, *call, fi__selection_operators, "Concat", pieces, count);
+    return fi__quantize_result(g, call, y, 0, FI_U8);
+}
+
+/* ---- Products ---- */
+
+static fi__value fi__gemm_levels(fi__graph *g, const fi__onnx_call *call, int input,
+                                 const char *transposed) {
+    fi__value x = call->in[input];
+    FI__REQUIRE(call, fi__rank(x) == 2, "input \"%s\" is %s, not a matrix",
+                call->node->inputs[input], fi__dims_text(call, x));
+    if (fi__int_attribute(call, transposed, 0)) x = fi__swap_last_axes(g, x);
+    return fi__dequantize_as(g, call, x, fi__inputs_from(input), input ? FI__RIGHT : FI__WHOLE,
+                             FI_F32);
+}
+
+static fi__value fi__import_quantized_gemm(fi__graph *g, const fi__onnx_call *call) {
+    enum { RIGHT = 3, BIAS = 6, RESULT_SCALE = 7 };
+    fi__value a = fi__gemm_levels(g, call, 0, "transA");
+    fi__value b = fi__gemm_levels(g, call, RIGHT, "transB");
+    fi__value y = fi__lower_on(g, *call, fi__product_operators, "MatMul", a, b);
+    fi__value bias = fi__real_bias(g, call, BIAS, 1, RIGHT + 1);
+    if (bias) {
+        fi__value sum = fi__add(g, y, bias);
+        fi__require_sizes(call, BIAS, sum, 2, y->shape.dims);
+        y = sum;
+    }
+    y = fi__times(g, y, fi__float_attribute(call, "alpha", 1));
+    return call->in[RESULT_SCALE] ? fi__quantize_result(g, call, y, RESULT_SCALE, FI_U8) : y;
+}
+
+static fi__value fi__biased_product(fi__graph *g, const fi__onnx_call *call, fi__value a,
+                                    fi__quantized_input right, int bias) {
+    fi__value b = fi__real_input(g, call, right, FI__RIGHT);
+    fi__value y = fi__lower_on(g, *call, fi__product_operators, "MatMul", a, b);
+    if (!call->in[bias]) return y;
+    return fi__add(g, y, fi__cast(g, fi__vector_input(call, bias, fi__last_dim(call, y)), FI_F32));
+}
+
+static fi__value fi__import_dynamic_matmul(fi__graph *g, const fi__onnx_call *call) {
+    fi__dynamic_levels q = fi__quantize_dynamically(g, call, call->in[0]);
+    fi__value a = fi__dequantize(g, q.levels, q.scale, q.zero, FI_F32);
+    return fi__biased_product(g, call, a, fi__inputs_from(1), 4);
+}
+
+static fi__value fi__import_integer_to_float(fi__graph *g, const fi__onnx_call *call) {
+    const fi__quantized_input left = {0, 2, 4}, right = {1, 3, 5};
+    fi_type type = call->in[left.scale]->type;
+    FI__REQUIRE(call, fi__is_float(type), "its scales are %s, not floats", fi_type_name(type));
+    fi__value a = fi__real_input(g, call, left, FI__LEFT);
+    return fi__cast(g, fi__biased_product(g, call, a, right, 6), type);
+}
+
+/* ---- Whole layers ---- */
+
+/* A node with inputs in another order, whose messages name the right ones. `from` has each
+   input's place in the node, or -1. */
+static fi__onnx_call fi__reordered_call(const fi__onnx_call *call, const int *from, int count) {
+    fi__onnx_call other = *call;
+    onnx_node *node = FI__COPY(call->job, &call->job->scratch, onnx_node, call->node, 1);
+    const char **names = FI__NEW(call->job, const char *, count);
+    other.in = FI__NEW(call->job, fi__value, count);
+    for (int i = 0; i < count; i++) {
+        other.in[i] = from[i] < 0 ? NULL : call->in[from[i]];
+        names[i] = other.in[i] ? call->node->inputs[from[i]] : "";
+    }
+    node->inputs = names;
+    other.input_count = node->input_count = count;
+    other.node = node;
+    return other;
+}
+
+static fi__value fi__import_quantized_attention(fi__graph *g, const fi__onnx_call *call) {
+    static const int from[] = {0, 1, 2, 5, 8, -1, -1};
+    const fi__quantized_input input = {0, 3, 6}, weights = {1, 4, 7};
+    fi__onnx_call plain = fi__reordered_call(call, from, FI__COUNT(from));
+    fi_type type = call->in[2]->type;
+    FI__REQUIRE(call, fi__is_float(type), "its bias is %s, not floats", fi_type_name(type));
+    plain.in[0] = fi__dequantize_as(g, call, call->in[0], input, FI__WHOLE, type);
+    plain.in[1] = fi__dequantize_as(g, call, call->in[1], weights, FI__RIGHT, type);
+    return fi__lower_as(g, plain, fi__multi_head_operators, "Attention");
+}
+
+static fi__value fi__import_quantized_embedding(fi__graph *g, const fi__onnx_call *call) {
+    enum { FIRST_TABLE = 2, TABLES = 5, TO_SCALE = 6, TO_ZERO = 11 };
+    static const int from[] = {0, 1, 2, 3, 4, 5, 6, 7, -1};
+    fi__onnx_call plain = fi__reordered_call(call, from, FI__COUNT(from));
+    for (int i = FIRST_TABLE; i < FIRST_TABLE + TABLES; i++) {
+        const fi__quantized_input table = {i, i + TO_SCALE, i + TO_ZERO};
+        if (call->in[i]) plain.in[i] = fi__real_input(g, call, table, FI__WHOLE);
+    }
+    plain.out = FI__NEW(g->job, fi__value, 3);
+    fi__value y = fi__lower_as(g, plain, fi__fused_norm_operators, "EmbedLayerNormalization");
+    call->out[1] = plain.out[1];
+    return y;
+}
+
+/* They come as [directions, depth, outputs], with parameters for each direction or each output. */
+static fi__value fi__lstm_weights(fi__graph *g, const fi__onnx_call *call, int input, int scale) {
+    fi__value levels = call->in[input];
+    FI__REQUIRE(call, fi__rank(levels) == 3 && call->in[scale] && call->in[scale + 1],
+                "input \"%s\" needs three axes, a scale and a zero point",
+                call->node->inputs[input]);
+    const int from[] = {input, scale, scale + 1};
+    fi__onnx_call own = fi__reordered_call(call, from, FI__COUNT(from));
+    for (int i = 1; i < FI__COUNT(from); i++)
+        own.in[i] = fi__rank(own.in[i]) == 2 ? fi__with_unit_axis(g, own.in[i], 1)
+                                             : fi__along(g, own.in[i], 0, 3);
+    return fi__swap_last_axes(g, fi__real_input(g, &own, fi__inputs_from(0), FI__RIGHT));
+}
+
+/* Only its weights are quantized. Rounding the state at each step would be slower, and no closer to
+   the float model. */
+static fi__value fi__import_dynamic_lstm(fi__graph *g, const fi__onnx_call *call) {
+    static const int from[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    fi__onnx_call plain = fi__reordered_call(call, from, FI__COUNT(from));
+    for (int i = 1; i <= 2; i++) plain.in[i] = fi__lstm_weights(g, call, i, 6 + 2 * i);
+    return fi__lower_as(g, plain, fi__recurrent_operators, "LSTM");
+}
+
+#define FI__LINEAR_POOL_ATTRIBUTES                                                                 \
+    "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER strides:sizes pads:margins !kernel_shape:window " \
+    "ceil_mode=0|1 count_include_pad=0|1 channels_last=0|1"
+
+static const fi__operator fi__quantized_rows[] = {
+    {"QuantizeLinear", fi__import_contrib_quantizer, 0, 1, 2, 3, 1, 0, "axis:int"},
+    {"DequantizeLinear", fi__import_contrib_quantizer, 0, 1, 2, 3, 1, 0, "axis:int"},
+    {"QLinearAdd", fi__import_linear_binary, FI__ADD, 1, 2, 8, 1, 0, ""},
+    {"QLinearMul", fi__import_linear_binary, FI__MUL, 1, 2, 8, 1, 0, ""},
+    {"QLinearSigmoid", fi__import_linear_sigmoid, 0, 1, 2, 5, 1, 0, ""},
+    {"QLinearLeakyRelu", fi__import_linear_leaky_relu, 0, 1, 2, 5, 1, 0, "alpha:float"},
+    {"QLinearAveragePool", fi__import_linear_pool, 0, 1, 2, 5, 1, 0, FI__LINEAR_POOL_ATTRIBUTES},
+    {"QLinearGlobalAveragePool", fi__import_linear_pool, 0, 1, 5, 5, 1, 0, "channels_last=0|1"},
+    {"QLinearSoftmax", fi__import_linear_softmax, 0, 1, 2, 5, 1, 0, "axis:int !opset:int"},
+    {"QLinearWhere", fi__import_linear_where, 0, 1, 9, 9, 1, 0, ""},
+    {"QLinearConcat", fi__import_linear_concat, 0, 1, 5, FI__VARIADIC, 1, 0, "!axis:int"},
+    {"QGemm", fi__import_quantized_gemm, 0, 1, 6, 9, 1, 0, "alpha:float transA:int transB:int"},
+    {"DynamicQuantizeMatMul", fi__import_dynamic_matmul, 0, 1, 3, 5, 1, 0, ""},
+    {"MatMulIntegerToFloat", fi__import_integer_to_float, 0, 1, 4, 7, 1, 0, ""},
+    {"QAttention", fi__import_quantized_attention, 0, 1, 5, 9, 2, 0,
+     "!num_heads:size scale:float mask_filter_value:float unidirectional=0|1 do_rotary=0 "
+     "past_present_share_buffer=0"},
+    {"QEmbedLayerNormalization", fi__import_quantized_embedding, 0, 1, 1, 18, 2, 0,
+     "epsilon:float"},
+    {"DynamicQuantizeLSTM", fi__import_dynamic_lstm, 0, 1, 3, 12, 3, 0,
+     "activations:strings activation_alpha:floats activation_beta:floats clip:float "
+     "direction=forward|reverse|bidirectional hidden_size:size input_forget=0|1"},
+};
+FI__DEFINE_FAMILY(fi__contrib_quantized_operators, fi__quantized_rows)
+
+static const fi__operator fi__fp8_rows[] = {
+    {"TRT_FP8QuantizeLinear", fi__import_fp8_quantize, 0, 1, 2, 2, 1, 0, ""},
+    {"TRT_FP8DequantizeLinear", fi__import_fp8_dequantize, 0, 1, 2, 2, 1, 0, ""},
+};
+FI__DEFINE_FAMILY(fi__tensorrt_fp8_operators, fi__fp8_rows)
 #line 1 "src/import/operators/random.c"
 /* Counter-based random numbers: each is an elementwise function of a key and its own position. */
 
@@ -22692,14 +23731,22 @@ typedef struct fi__state_pairing {
 } fi__state_pairing;
 
 /* The binding's output, with `*` standing for what it does in `input`. NULL if that is no match. */
-static const char *fi__bound_output(fi__job *job, const fi_state_binding *binding,
-                                    const char *input) {
+static const char *fi__bound_name(fi__job *job, const fi_state_binding *binding,
+                                  const char *input) {
     if (!fi__matches(input, binding->input)) return NULL;
     const char *star = strchr(binding->output, '*');
     if (!star) return binding->output;
     int length = (int)(strlen(input) + 1 - strlen(binding->input));
     return fi__format(job, "%.*s%.*s%s", (int)(star - binding->output), binding->output, length,
                       input + strcspn(binding->input, "*"), star + 1);
+}
+
+/* -1 if the binding gives that input none. */
+static int fi__bound_output(const fi__state_pairing *p, const fi_state_binding *binding,
+                            int input) {
+    const char *name = fi__bound_name(p->job, binding, p->inputs[input].name);
+    const void *found = name ? fi__table_get(&p->outputs_by_name, fi__mix_string(0, name)) : NULL;
+    return found ? (int)((const fi_tensor_info *)found - p->outputs) : -1;
 }
 
 static void fi__check_pair(const fi__state_pairing *p, int input, int output) {
@@ -22717,12 +23764,9 @@ static void fi__check_pair(const fi__state_pairing *p, int input, int output) {
 static bool fi__pair_by(fi__state_pairing *p, const fi_state_binding *binding) {
     bool is_used = false;
     for (int input = 0; input < p->script->input_count; input++) {
-        const char *name = fi__bound_output(p->job, binding, p->inputs[input].name);
-        const void *found =
-            name ? fi__table_get(&p->outputs_by_name, fi__mix_string(0, name)) : NULL;
-        is_used |= found != NULL;
-        if (!found || p->partners[input] >= 0) continue;
-        int output = (int)((const fi_tensor_info *)found - p->outputs);
+        int output = fi__bound_output(p, binding, input);
+        is_used |= output >= 0;
+        if (output < 0 || p->partners[input] >= 0) continue;
         fi__check_pair(p, input, output);
         p->partners[input] = output;
         p->is_fed_back[output] = true;
@@ -22755,6 +23799,14 @@ static void fi__pair_all(fi__state_pairing *p) {
         fi__fail(p->job, FI_ERROR_ARGUMENT,
                  "the model has no KV cache to hold: no input such as \"past_key_values.0.key\" "
                  "has an output such as \"present.0.key\"");
+}
+
+/* Such a model runs as a loop, even if the caller feeds the cache back. */
+static bool fi__has_kv_cache(const fi__state_pairing *p) {
+    for (int input = 0; input < p->script->input_count; input++)
+        for (int i = 0; i < FI__COUNT(fi__kv_cache_bindings); i++)
+            if (fi__bound_output(p, &fi__kv_cache_bindings[i], input) >= 0) return true;
+    return false;
 }
 
 /* ---- Axes ---- */
@@ -22869,9 +23921,10 @@ void fi__bind_states(fi__job *job, fi__arena *arena, const fi__flat_model *flat,
         fi__table_put(job, &job->scratch, &p.outputs_by_name, fi__mix_string(0, p.outputs[i].name),
                       (void *)&p.outputs[i]);
     fi__pair_all(&p);
+    bool has_kv_cache = fi__has_kv_cache(&p);
     fi__move_slots(&p, arena, flat, infos);
     script->states = fi__find_state_axes(job, arena, script);
-    script->runs_in_steps = script->state_count > 0;
+    script->runs_in_steps = has_kv_cache || script->state_count > 0;
 }
 #line 1 "src/import/support.c"
 /* Checks nodes against the operator tables. What is malformed fails at once. What is valid but
@@ -23157,7 +24210,8 @@ static FI__NO_RETURN void fi__report_refusals(fi__job *job, const fi__refusals *
     fi__fail(job, FI_ERROR_UNSUPPORTED, "%s", summary);
 }
 
-void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {
+static fi__refusals fi__match_steps(fi__job *job, const fi__names *names, fi__step *steps,
+                                    int count) {
     const char *outer_subject = job->subject;
     fi__table index = fi__index_operators(job);
     fi__refusals refusals = FI__ZERO;
@@ -23172,8 +24226,21 @@ void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, 
         const char *obstacle = fi__step_obstacle(job, names, step);
         if (obstacle) fi__refuse_node(job, &refusals, obstacle, step->name);
     }
-    if (refusals.node_count) fi__report_refusals(job, &refusals);
     job->subject = outer_subject;
+    return refusals;
+}
+
+void fi__match_operators(fi__job *job, const fi__names *names, fi__step *steps, int count) {
+    fi__refusals refusals = fi__match_steps(job, names, steps, count);
+    if (refusals.node_count) fi__report_refusals(job, &refusals);
+}
+
+void fi__check_support(fi__job *job, const onnx_model *model) {
+    fi__flat_model flat = fi__flatten(job, &job->scratch, model);
+    fi__refusals refusals = fi__match_steps(job, flat.names, flat.steps, flat.script->step_count);
+    if (refusals.node_count)
+        fi__fail(job, FI_ERROR_UNSUPPORTED, "%s is not supported",
+                 refusals.list.items[0]->obstacle);
 }
 #line 1 "src/import/transfer.c"
 /* A formula means nothing on another tape, and nor does a key that was made from it. So what enters
@@ -23244,6 +24311,13 @@ fi__spilled fi__transfer_spilled(fi__job *job, fi__arena *arena, const fi__trans
 #ifndef FI__ATTENTION_PASS_H
 #define FI__ATTENTION_PASS_H
 
+#line 1 "src/passes/quantization.h"
+/* What the passes on quantized graphs share. */
+#ifndef FI__QUANTIZATION_PASS_H
+#define FI__QUANTIZATION_PASS_H
+
+
+
 #line 1 "src/passes/rewrite.h"
 /* The passes that rewrite the graph. Each is a rule that matches a pattern ending at a node. */
 #ifndef FI__REWRITE_H
@@ -23259,11 +24333,18 @@ fi__spilled fi__transfer_spilled(fi__job *job, fi__arena *arena, const fi__trans
 
 
 
-/* Tensors with channels last are padded to this many channels, which makes 16 bytes or more. */
+
+/* Tensors with channels last are padded to this many channels, and bytes to twice as many. That
+ * makes 16 bytes or more. */
 #define FI__CHANNEL_ALIGNMENT 8
 
 static inline bool fi__is_whole_vectors(fi__size channels) {
     return fi__surely_multiple(channels, fi__fixed(FI__CHANNEL_ALIGNMENT));
+}
+
+static inline int fi__channel_alignment(fi_type type) {
+    return fi_type_size(type) == 1 && type != FI_BOOL ? 2 * FI__CHANNEL_ALIGNMENT
+                                                      : FI__CHANNEL_ALIGNMENT;
 }
 
 /* The most elements that one block keeps in registers while it goes over them several times. */
@@ -23310,8 +24391,18 @@ typedef struct fi__group {
     /* Of a product: the group whose only result is its left operand, which nothing else reads. That
        is not in the schedule, since a tactic may run the two as one launch. Or NULL. */
     const struct fi__group *prologue;
-    bool mixes_shapes; /* it is short maps side by side */
+    const struct fi__gate *gate; /* of a product, and not in the schedule either; or NULL */
+    bool mixes_shapes;           /* it is short maps side by side */
+    fi__value extremes; /* of one of its stores, which its kernel finds on the way; or NULL */
+    fi__values scalars; /* that all threads of a map or a reduction compute, and the first stores */
 } fi__group;
+
+/* Maps that are all that reads a product's only result. They take the two halves of its rows
+   element for element, as SwiGLU does. */
+typedef struct fi__gate {
+    fi__group maps;
+    fi__value halves[2]; /* views of that result */
+} fi__gate;
 
 typedef struct fi__stage {
     const char *pass;
@@ -23365,6 +24456,8 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
     return node->primitive == FI__RESHAPE ||
            (node->primitive == FI__MAP && !fi__broadcasts(node, input));
 }
+/* Whether it is a view of one half of the last axis. */
+FI__LIB bool fi__is_half_of_row(fi__value view);
 /* Whether all its elements are one number, which may follow from sizes. */
 static inline bool fi__is_splat(fi__value x) {
     return fi__is_uniform(x, NULL) || fi__view_base(x)->primitive == FI__FORMULA;
@@ -23386,8 +24479,10 @@ FI__LIB void fi__choose_precision(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
+FI__LIB void fi__attach_gates(fi__schedule *s);
 FI__LIB void fi__attach_prologues(fi__schedule *s);
 FI__LIB void fi__merge_short_maps(fi__schedule *s);
+FI__LIB void fi__attach_extremes(fi__schedule *s);
 
 /* Those whose stores another group has taken over. */
 static inline void fi__drop_emptied_groups(fi__schedule *s) {
@@ -23429,6 +24524,10 @@ FI__LIB bool fi__rule_applies(const fi__schedule *s, fi__rule *rule);
 FI__LIB fi__graph *fi__rewrite(const fi__schedule *s, fi__rule *rule);
 FI__LIB bool fi__has_one_use(const fi__rewriter *r, fi__value node);
 
+static inline bool fi__is_float_cast(fi__value x) {
+    return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
+}
+
 /* How far apart neighbours along `axis` are, in row-major order. */
 static inline fi__size fi__stride_of(fi__value x, int axis) {
     return fi__span(&x->shape, axis + 1, fi__rank(x));
@@ -23449,14 +24548,64 @@ FI__LIB bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split
 FI__LIB bool fi__find_column_slope(fi__graph *g, fi__value x, int64_t *slope);
 
 FI__LIB fi__value fi__fold(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__move_quantizers(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_attention(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__split_queries(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_gates(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_image_norm(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__remove_strides(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__quantize_products(fi__rewriter *r, fi__value node);
+FI__LIB fi__value fi__recognize_extremes(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
+
+#endif
+#line 8 "src/passes/quantization.h"
+
+enum { FI__MOST_MOVES = 12 }; /* that a quantizer is followed through; it keeps the passes linear */
+
+/* ---- levels.c ---- */
+
+/* A tensor as (stored - zero) * scale. Both parameters have its rank and broadcast, or are NULL.
+ * Their float type may be another than its own. */
+typedef struct fi__levels {
+    fi__value stored, scale, zero;
+} fi__levels;
+
+/* Whether `x` is a DEQUANTIZE of up to 8 bits, perhaps moved about or scaled since. The nodes that
+   are taken apart join `origin`. */
+FI__LIB bool fi__match_levels(fi__graph *g, fi__value x, fi__levels *levels,
+                              const fi__origin **origin);
+/* Whether neither parameter varies along any of these. */
+FI__LIB bool fi__is_alike_along(const fi__levels *levels, unsigned axes);
+/* Either may be NULL. Ranks may differ. */
+FI__LIB bool fi__are_same_parameter(fi__value a, fi__value b);
+/* Whether `x` is a DEQUANTIZE of a QUANTIZE with the same parameters, and so only rounds. */
+FI__LIB bool fi__is_round_trip(fi__value x);
+
+/* ---- zero_points.c ---- */
+
+/* The int32 sums of `product` for the steps of `a` and `b`, from a product of their bytes. */
+FI__LIB fi__value fi__sum_steps(fi__graph *g, fi__value product, fi__levels a, fi__levels b);
+
+/* ---- packing.c ---- */
+
+/* The right operand of a matmul as the transpose of one PACKED weight, or NULL. */
+FI__LIB fi__value fi__packed_operand(fi__graph *g, fi__value x);
+
+/* ---- attention_results.c ---- */
+
+/* Such a group of attention stores reshapes of a QUANTIZE, and not its anchor. */
+FI__LIB void fi__quantize_attention_results(fi__schedule *s);
+
+/* ---- byte_kernels.c ---- */
+
+/* NULL if `product` is fast on operands of these types, and otherwise what a profile says of it. */
+FI__LIB const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type left,
+                                      fi_type right);
 
 #endif
 #line 6 "src/passes/attention.h"
@@ -23493,8 +24642,10 @@ static inline bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
     return x->id >= m->r->uses.count || m->r->uses.items[x->id] <= uses;
 }
 
-static inline bool fi__is_float_cast(fi__value x) {
-    return fi__is_map(x, FI__CAST) && fi__is_float(x->type) && fi__is_float(x->inputs[0]->type);
+/* Fused attention does not round its scores or its softmax to levels, as a quantized file has it.
+   Exact precision does, and so leaves such attention unfused. */
+static inline bool fi__drops_rounding(const fi__attention_match *m, fi__value x) {
+    return m->r->schedule->precision != FI_PRECISION_EXACT && fi__is_round_trip(x);
 }
 
 /* ---- attention_softmax.c ---- */
@@ -23831,7 +24982,7 @@ static bool fi__fits_attention_kernel(fi__value product, fi__size width) {
            fi__most(fi__span(&product->shape, 0, 2)) < most && fi__most(fi__dim(product, 2)) < most;
 }
 
-/* Returns whether some kernel takes such attention on this card. */
+/* Returns whether some kernel takes such attention. */
 static bool fi__count_queries(fi__attention_match *m, fi__value first, fi__value scores,
                               fi__value second) {
     bool has_rows = fi__rank(scores) > 1;
@@ -23843,8 +24994,7 @@ static bool fi__count_queries(fi__attention_match *m, fi__value first, fi__value
         m->queries = fi__common_divisor(m->queries, rows);
     m->heads = fi__size_div(fi__span(&first->shape, 0, 2), m->queries);
     m->rule.is_decoding = m->is_step && fi__most(m->queries) <= FI__MOST_DECODED_QUERIES;
-    return m->rule.is_decoding ||
-           (!m->rule.weights_output && m->r->schedule->card->features & FI__HAS_MMA);
+    return m->rule.is_decoding || !m->rule.weights_output;
 }
 
 static bool fi__is_usable_factor(double factor) {
@@ -23894,6 +25044,55 @@ fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {
     fi__value fused = fi__match_attention(&m, node);
     r->g->origin = fused ? NULL : node->origin;
     return fused ? fused : node;
+}
+#line 1 "src/passes/attention_results.c"
+/* Lets attention store its result as the 8-bit levels that a map would next make of it. */
+
+
+static fi__value fi__before_reshapes(const fi__schedule *s, fi__value x) {
+    while (x->primitive == FI__RESHAPE && s->uses[x->inputs[0]->id] == 1) x = x->inputs[0];
+    return x;
+}
+
+static bool fi__has_known_parameters(fi__value quantize) {
+    for (int i = FI__SCALE; i < quantize->input_count; i++)
+        if (!fi__is_uniform(quantize->inputs[i], NULL)) return false;
+    return true;
+}
+
+/* The attention whose result is all that the group reads, and only quantizes; or NULL. */
+static fi__value fi__quantized_attention(const fi__schedule *s, const fi__group *group) {
+    fi__value stored = group->stores.items[0], quantize = fi__before_reshapes(s, stored);
+    const fi__placement *placement = &s->placements[stored->id];
+    if (group->anchor || group->stores.count > 1 || placement->parent ||
+        placement->inner != fi__rank(stored) - 1 || !fi__is_map(quantize, FI__QUANTIZE) ||
+        !quantize->is_rough || !fi__has_known_parameters(quantize) ||
+        !(fi__is_byte_integer(stored->type) || fi__is_fp8_operand(stored->type)))
+        return NULL;
+    fi__value operand = quantize->inputs[0], x = fi__before_reshapes(s, operand);
+    bool is_private = s->uses[operand->id] == 1 && x->primitive == FI__ATTENTION;
+    return is_private && !fi__is_decoding(x) && !x->as.attention.is_weights &&
+                   fi__surely_multiple(fi__dim(x->inputs[FI__VALUES], 2),
+                                       fi__fixed(fi__channel_alignment(stored->type)))
+               ? x
+               : NULL;
+}
+
+void fi__quantize_attention_results(fi__schedule *s) {
+    fi__job *job = s->graph->job;
+    fi__group **producers = FI__NEW(job, fi__group *, s->graph->nodes.count);
+    FI__EACH (fi__group, group, s->groups) {
+        if (group->anchor) producers[group->anchor->id] = group;
+        fi__value attention = fi__quantized_attention(s, group);
+        fi__group *producer = attention ? producers[attention->id] : NULL;
+        if (!producer) continue;
+        producer->stores.items[0] = group->stores.items[0];
+        producer->origin = fi__join_origins(job, producer->origin, group->origin);
+        producer->boundary = group->boundary;
+        attention->is_stored = false;
+        group->stores.count = 0;
+    }
+    fi__drop_emptied_groups(s);
 }
 #line 1 "src/passes/attention_scores.c"
 /* Recognises what happens to attention's scores between the first product and the softmax: scales,
@@ -23953,9 +25152,10 @@ fi__value fi__row_factor(fi__value x) {
     return NULL;
 }
 
-static bool fi__may_carry_scores(fi__value x, int input) {
+static bool fi__may_carry_scores(const fi__attention_match *m, fi__value x, int input) {
     double factor;
     if (!fi__reads_in_step(x, x->inputs[input])) return false;
+    if (fi__drops_rounding(m, x) || fi__is_map(x, FI__QUANTIZE)) return !input;
     if (fi__is_map(x, FI__WHERE)) return input && fi__is_uniform(x->inputs[3 - input], NULL);
     return x->primitive == FI__RESHAPE || fi__is_float_cast(x) || fi__is_map(x, FI__ADD) ||
            fi__is_map(x, FI__TANH) || (fi__is_map(x, FI__SUB) && !input) || fi__row_factor(x) ||
@@ -23968,8 +25168,9 @@ fi__value fi__trace_scores(fi__attention_match *m, fi__value x, int uses, int st
     if (fi__absorb(m, x, uses)) {
         if (x->primitive == FI__MATMUL && fi__surely_equal(fi__dim(x, 2), m->keys)) return x;
         for (int i = 0; step < FI__LONGEST_WALK && i < x->input_count; i++) {
-            fi__value product =
-                fi__may_carry_scores(x, i) ? fi__trace_scores(m, x->inputs[i], 1, step + 1) : NULL;
+            fi__value product = fi__may_carry_scores(m, x, i)
+                                    ? fi__trace_scores(m, x->inputs[i], 1, step + 1)
+                                    : NULL;
             m->is_capped |= product && fi__is_map(x, FI__TANH);
             if (product) return product;
         }
@@ -24082,7 +25283,7 @@ bool fi__take_path(fi__attention_match *m) {
     bool has_inner_bias = false;
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
         double factor = 1;
-        bool converts = fi__is_view(*step) || fi__is_float_cast(*step);
+        bool converts = fi__is_view(*step) || fi__is_map_with(*step, FI__RETYPES);
         bool scales_rows = fi__row_factor(*step) != NULL;
         bool scales_all = fi__match_scaling(*step, &factor) != NULL;
         m->g->origin = (*step)->origin;
@@ -24105,12 +25306,16 @@ bool fi__take_path(fi__attention_match *m) {
 /* Recognises the softmax of attention, however it is spelled. */
 
 
-/* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
+/* The value under reshapes, casts and rounding. `uses`, those expected of the uppermost, is
+ * updated. */
 static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
-    for (; (x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses);
-         x = x->inputs[0])
-        *uses = 1;
-    return x;
+    for (;; x = x->inputs[0], *uses = 1) {
+        bool rounds = fi__drops_rounding(m, x) && fi__has_one_use(m->r, x->inputs[0]);
+        if (!(rounds || x->primitive == FI__RESHAPE || fi__is_float_cast(x)) ||
+            !fi__absorb(m, x, *uses))
+            return x;
+        if (rounds) fi__absorb(m, x = x->inputs[0], 1);
+    }
 }
 
 /* Whether `x` is Where(IsNaN(p), 0, p). */
@@ -24211,6 +25416,44 @@ fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
     x = fi__skip_shift(m, weights->inputs[0], uses);
     return has_sinks ? fi__match_sinks(m, x, uses) : x;
 }
+#line 1 "src/passes/byte_kernels.c"
+/* Which products of 8-bit operands have a kernel that is worth taking. */
+
+
+
+
+static bool fi__has_rule(const fi__schedule *s, const char *family, bool is_banned) {
+    const fi_options *options = s->graph->job->options;
+    for (int i = 0; i < options->tactic_rule_count; i++)
+        if (options->tactic_rules[i].is_banned == is_banned && !options->tactic_rules[i].node &&
+            fi__equal_strings(options->tactic_rules[i].tactic, family))
+            return true;
+    return false;
+}
+
+static bool fi__are_tiles_banned(const fi__schedule *s) {
+    bool has_wgmma = s->card->features & FI__HAS_WGMMA && !s->graph->job->options->portable;
+    return fi__has_rule(s, "mma", true) && (!has_wgmma || fi__has_rule(s, "wgmma", true));
+}
+
+const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type left,
+                              fi_type right) {
+    bool is_conv = product->primitive == FI__CONV;
+    bool is_depthwise =
+        is_conv && product->as.conv.groups > 1 && fi__is_unit(product->inputs[1], 1);
+    bool are_integers = fi__is_byte_integer(left) && fi__is_byte_integer(right);
+    if (fi__has_rule(s, "direct", false) || (is_depthwise && are_integers)) return NULL;
+    if (is_depthwise) return "no tensor cores take a depthwise convolution";
+    if (fi__are_tiles_banned(s)) return "the options ban the tactics that take 8-bit operands";
+    if (!are_integers && !(s->card->features & FI__HAS_FP8))
+        return "this GPU has no kernel for its 8-bit operands";
+    if (!are_integers &&
+        (s->precision == FI_PRECISION_EXACT || product->partition & FI__EXACT_PARTITION))
+        return "tensor cores add 8-bit floats too roughly for the exact precision";
+    if ((!is_conv && !fi__is_unit(product, 0)) || !fi__is_fixed(fi__count(product->inputs[1])))
+        return "no 8-bit kernel takes a second operand that is batched, or whose size varies";
+    return NULL;
+}
 #line 1 "src/passes/concat.c"
 /* Concat elimination: the pieces are written straight into slices of the result. One whose pieces
    already lie side by side in another is just a name for that stretch. */
@@ -24222,7 +25465,8 @@ static bool fi__can_share(const fi__schedule *s, fi__value piece, fi__value pare
                           fi__size offset) {
     const fi__placement *own = &s->placements[piece->id], *parents = &s->placements[parent->id];
     return own->type == parents->type && own->inner == parents->inner &&
-           (parents->inner != parent->as.axis || fi__is_whole_vectors(offset));
+           (parents->inner != parent->as.axis ||
+            fi__surely_multiple(offset, fi__fixed(fi__channel_alignment(own->type))));
 }
 
 static bool fi__alias_stretch(fi__schedule *s, fi__value concat) {
@@ -24479,6 +25723,130 @@ bool fi__split_at_diagonal(fi__graph *g, fi__value x, fi__diagonal_split *split)
     fi__find_sides(&search, x, split->sides);
     return search.is_found;
 }
+#line 1 "src/passes/extremes.c"
+/* Dynamic quantization needs a tensor's least and greatest elements before it can round any. The
+   kernel that computes the tensor finds them as it stores it, so quantizing is one more map. */
+
+
+/* One block reduces and quantizes so many in a single launch. */
+enum { FI__MOST_REDUCED_WHOLE = 8192 };
+
+/* ---- In the graph ---- */
+
+static bool fi__only_reorders(fi__value x) {
+    if (x->primitive != FI__VIEW) return x->primitive == FI__RESHAPE;
+    unsigned sources = 0;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        if (fi__is_unit(x, axis)) continue;
+        unsigned source = 1u << x->as.view.source[axis];
+        if (!x->as.view.step[axis] || sources & source) return false;
+        sources |= source;
+    }
+    return fi__surely_equal(fi__count(x), fi__count(x->inputs[0]));
+}
+
+/* How far `x` reaches below zero, or above it. */
+static fi__value fi__reach_of(fi__graph *g, fi__value x, bool is_above) {
+    while (fi__only_reorders(x)) x = x->inputs[0];
+    fi__shape shape = {2, {fi__fixed(FI__EXTREME_ROWS), fi__fixed(2)}};
+    fi__node draft = fi__draft(FI__EXTREMES, FI_F32, &shape, &x, 1);
+    fi__value column = fi__fixed_slice(g, fi__finish(g, &draft), 1, is_above, 1);
+    fi__value reach = fi__fixed_slice(g, column, 0, 0, 1);
+    for (int row = 1; row < FI__EXTREME_ROWS; row++)
+        reach = fi__binary(g, FI__MAX, reach, fi__fixed_slice(g, column, 0, row, 1));
+    return reach;
+}
+
+/* The least or the greatest of zero and all of a tensor. */
+fi__value fi__recognize_extremes(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    if (!fi__is_map_with(node, FI__CLAMPS) || node->type != FI_F32 || node->is_constant ||
+        !fi__is_single(node) || !fi__is_filled_with(node->inputs[1], 0))
+        return node;
+    fi__value reduce = node->inputs[0];
+    if (reduce->primitive != FI__REDUCE || reduce->as.reduce.op != node->as.op ||
+        fi__guess(fi__count(reduce->inputs[0])) <= FI__MOST_REDUCED_WHOLE)
+        return node;
+    g->origin = fi__join_origins(g->job, g->origin, reduce->origin);
+    fi__value reach = fi__reach_of(g, reduce->inputs[0], node->as.op == FI__MAX);
+    if (node->as.op == FI__MIN) reach = fi__sub(g, fi__scalar(g, FI_F32, 0), reach);
+    return fi__reshape(g, reach, &node->shape);
+}
+
+/* ---- In the schedule ---- */
+
+static bool fi__is_plain_map(const fi__schedule *s, const fi__group *group) {
+    return !group->anchor && !group->mixes_shapes &&
+           !s->placements[group->stores.items[0]->id].is_joined;
+}
+
+/* A padded filter's first results may be NaNs that it then corrects. A batch of products is fast
+   only in cuBLASLt, which takes no such epilogue. */
+static bool fi__can_find_extremes(const fi__schedule *s, const fi__group *group) {
+    fi__value anchor = group->anchor;
+    if (group->extremes || group->gate) return false;
+    if (!anchor) return fi__is_plain_map(s, group);
+    switch (anchor->primitive) {
+    case FI__REDUCE: return true;
+    case FI__MATMUL: return fi__is_unit(anchor, 0);
+    case FI__CONV: return !fi__filter_mask(anchor);
+    case FI__ATTENTION: return !fi__is_decoding(anchor) && !anchor->as.attention.is_weights;
+    default: return false;
+    }
+}
+
+static void fi__move_to_producers(fi__schedule *s) {
+    fi__job *job = s->graph->job;
+    fi__group **producers = FI__NEW(job, fi__group *, s->graph->nodes.count);
+    FI__EACH (fi__group, group, s->groups) {
+        FI__EACH (fi__value, stored, group->stores) producers[(*stored)->id] = group;
+        if (!group->anchor || group->anchor->primitive != FI__EXTREMES) continue;
+        fi__group *producer = producers[group->anchor->inputs[0]->id];
+        if (!producer || !fi__can_find_extremes(s, producer)) continue;
+        producer->extremes = group->anchor;
+        producer->origin = fi__join_origins(job, producer->origin, group->origin);
+        producer->size++;
+        group->stores.count = 0;
+    }
+    fi__drop_emptied_groups(s);
+}
+
+static bool fi__maps_only_scalars(const fi__schedule *s, const fi__group *group) {
+    FI__EACH (fi__value, stored, group->stores)
+        if (!fi__is_single(*stored)) return false;
+    return fi__is_plain_map(s, group) && !group->extremes;
+}
+
+static bool fi__can_carry_scalars(const fi__schedule *s, const fi__group *group) {
+    if (!group->anchor) return fi__is_plain_map(s, group);
+    return group->anchor->primitive == FI__REDUCE || group->anchor->primitive == FI__EXTREMES;
+}
+
+/* A scale and a zero point need no launch of their own. The threads of the next kernel, which
+   quantizes, each work them out. */
+static void fi__carry_scalars(fi__schedule *s) {
+    fi__job *job = s->graph->job;
+    fi__group *carrier = NULL;
+    for (int at = s->groups.count - 1; at >= 0; at--) {
+        fi__group *group = &s->groups.items[at];
+        if (group->stores.items[0]->is_weight) continue;
+        if (!carrier || !fi__maps_only_scalars(s, group) ||
+            carrier->size + group->size > 2 * FI__LARGEST_GROUP) {
+            carrier = fi__can_carry_scalars(s, group) ? group : NULL;
+            continue;
+        }
+        FI__EACH (fi__value, stored, group->stores) FI__PUSH(job, carrier->scalars, *stored);
+        carrier->origin = fi__join_origins(job, carrier->origin, group->origin);
+        carrier->size += group->size;
+        group->stores.count = 0;
+    }
+    fi__drop_emptied_groups(s);
+}
+
+void fi__attach_extremes(fi__schedule *s) {
+    fi__move_to_producers(s);
+    fi__carry_scalars(s);
+}
 #line 1 "src/passes/fold.c"
 /* Folds small constants, drops arithmetic that changes nothing, and moves what surrounds a
    convolution into its weights and padding. Weights stay expressions, for the GPU to compute. */
@@ -24631,6 +25999,7 @@ typedef struct fi__fusion_facts {
     const char *need;        /* why some user takes it from memory, whatever it is; or NULL */
     int recomputed;          /* the cost of computing it where it is read, if that is cheap; or 0 */
     int reductions;          /* how many of its uses are those */
+    bool follows_range;      /* it is a tensor's range, or one number that is derived from that */
     bool is_read;
     bool is_read_many_ways;
     fi__indexing first; /* in the group that runs first; out of step if any there is */
@@ -24683,13 +26052,36 @@ static bool fi__widens(fi__value node) {
            fi_type_size(node->type) > fi_type_size(node->inputs[0]->type);
 }
 
+/* Levels take less memory than what they stand for, so it is they that are stored. */
+static bool fi__reads_levels(fi__value node) {
+    return fi__decodes_levels(node) && !node->is_weight;
+}
+
+static bool fi__follows_range(const fi__fuser *f, fi__value node) {
+    if (!fi__is_single(node)) return node->primitive == FI__EXTREMES;
+    if (node->primitive == FI__REDUCE)
+        return fi__describe_op(node->as.reduce.op)->traits & FI__CLAMPS;
+    for (int i = 0; i < node->input_count; i++)
+        if (f->facts[node->inputs[i]->id].follows_range) return true;
+    return false;
+}
+
+/* Whether it is one number that an epilogue derives from a tensor's range, as its scale is. */
+static bool fi__rescales_range(const fi__fuser *f, fi__value node) {
+    return f->facts[node->id].follows_range &&
+           (fi__is_map(node, FI__CAST) || fi__is_map(node, FI__MUL));
+}
+
 /* Views, and a few maps, are cheap enough to compute again wherever they are read. A long chain of
    them is not, since the reader of each link would repeat all the links before it. */
 static int fi__recomputing_cost(const fi__fuser *f, fi__value node) {
     if (fi__is_view(node) && fi__is_splat(node)) return 1;
+    if (node->primitive == FI__PACKED) return 1; /* its parts are stored */
     bool indexes = fi__has_trait(node, FI__INDEXES);
     bool follows_shapes = node->primitive == FI__MAP && node->is_constant && !node->is_weight;
-    if (!indexes && !follows_shapes && !fi__widens(node)) return 0;
+    if (!indexes && !follows_shapes && !fi__widens(node) && !fi__reads_levels(node) &&
+        !fi__rescales_range(f, node))
+        return 0;
     int cost = indexes ? FI__COST_OF_INDEXING : 1;
     for (int i = 0; i < node->input_count; i++) cost += f->facts[node->inputs[i]->id].recomputed;
     return cost <= FI__MOST_RECOMPUTED ? cost : 0;
@@ -24761,13 +26153,14 @@ static void fi__find_epilogue(fi__fuser *f, fi__value node) {
 
 /* The first reason is the one that is reported. */
 static void fi__need_memory(fi__fuser *f, fi__value node, const char *reason) {
-    if (!f->facts[node->id].need) f->facts[node->id].need = reason;
+    bool stays_packed = node->primitive == FI__PACKED && !f->s->placements[node->id].parent;
+    if (!f->facts[node->id].need && !stays_packed) f->facts[node->id].need = reason;
 }
 
 static void fi__gather_facts(fi__fuser *f) {
     const fi__schedule *s = f->s;
     FI__EACH (fi__output, output, s->graph->outputs)
-        fi__need_memory(f, output->value, FI__RESULT_BOUNDARY);
+        f->facts[output->value->id].need = FI__RESULT_BOUNDARY;
     FI__EACH (fi__value, node, s->graph->nodes)
         if (s->uses[(*node)->id] && (*node)->primitive == FI__REDUCE)
             f->facts[(*node)->inputs[0]->id].reductions++;
@@ -24780,8 +26173,9 @@ static void fi__gather_facts(fi__fuser *f) {
         if (fi__stands_alone(node))
             fi__need_memory(f, node, "it has a kernel of its own, which takes no epilogue");
 
-        f->facts[id].recomputed = fi__recomputing_cost(f, node);
         fi__find_epilogue(f, node);
+        f->facts[id].follows_range = fi__follows_range(f, node);
+        f->facts[id].recomputed = fi__recomputing_cost(f, node);
         for (int i = 0; i < node->input_count; i++) {
             fi__value input = node->inputs[i];
             if (fi__matrix_operands(node))
@@ -24789,7 +26183,7 @@ static void fi__gather_facts(fi__fuser *f) {
                                 "matrix work reads it, and takes its operands from memory");
             if (node->primitive == FI__FENCE)
                 fi__need_memory(f, input, "the options keep it apart from what reads it");
-            if (input->is_weight && !node->is_weight)
+            if (input->is_weight && (!node->is_weight || node->primitive == FI__PACKED))
                 fi__need_memory(f, fi__view_base(input), "it is a weight, computed only once");
         }
     }
@@ -24842,7 +26236,8 @@ static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, c
     const fi__fusion_facts *own = &f->facts[node->id];
     if (!own->is_read || fi__stands_alone(node) || f->s->placements[node->id].is_joined)
         return need;
-    bool is_free = fi__is_view(node) && !fi__view_base(node)->input_count && !need;
+    fi__value base = fi__view_base(node);
+    bool is_free = (base->primitive == FI__PACKED || (base != node && !base->input_count)) && !need;
     if (f->s->groups.items[own->first.group].size >= (is_free ? 4 : 1) * FI__LARGEST_GROUP)
         return need ? need : "the kernel that reads it has reached the largest size";
     if (own->first.number) {
@@ -24850,6 +26245,7 @@ static const char *fi__obstacle_to_joining(const fi__fuser *f, fi__value node, c
         return "it is read in another order than that in which it is computed";
     }
     if (!own->is_epilogue || fi__may_hold(f, own->first.group, own->latest_anchor)) return NULL;
+    if (fi__reads_levels(node)) return need;
     return need ? need : "what reads it belongs to another convolution, matmul or reduction";
 }
 
@@ -24915,7 +26311,8 @@ static void fi__place_node(fi__fuser *f, fi__value node) {
     fi__value held = f->held_anchors[read.group];
     if (fi__is_anchor(node) || fi__stands_alone(node)) group->anchor = node;
     else if (is_stored && !group->anchor && fi__mixes_sizes(group, held)) group->anchor = held;
-    if (own->is_epilogue && !read.number) fi__hold(f, read.group, own->latest_anchor);
+    if (own->is_epilogue && !read.number && fi__may_hold(f, read.group, own->latest_anchor))
+        fi__hold(f, read.group, own->latest_anchor);
     fi__read_inputs(f, node, read, !is_stored && own->is_read_many_ways);
 }
 
@@ -24933,6 +26330,102 @@ void fi__fuse(fi__schedule *s) {
         s->groups.items[front] = s->groups.items[back];
         s->groups.items[back] = swapped;
     }
+    if (s->graph->primitives >> FI__ATTENTION & 1) fi__quantize_attention_results(s);
+}
+#line 1 "src/passes/gates.c"
+/* Finds the maps that could run inside the product that they read: those that combine the two
+   halves of its rows. With few rows, a block can take the same outputs of both halves. */
+
+
+bool fi__is_half_of_row(fi__value view) {
+    int last = fi__rank(view) - 1;
+    if (view->primitive != FI__VIEW || last < 0 || fi__rank(view->inputs[0]) != last + 1)
+        return false;
+    const fi__view_rule *rule = &view->as.view;
+    for (int axis = 0; axis <= last; axis++) {
+        fi__size whole = fi__size_times(fi__dim(view, axis), axis == last ? 2 : 1);
+        if (!fi__surely_equal(fi__dim(view->inputs[0], axis), whole) ||
+            (!fi__is_unit(view, axis) && (rule->source[axis] != axis || rule->step[axis] != 1)))
+            return false;
+    }
+    fi__size start = rule->start[last];
+    return fi__surely_is(start, 0) || fi__surely_equal(start, fi__dim(view, last));
+}
+
+typedef struct fi__gate_search {
+    fi__value whole; /* the product's result */
+    fi__gate gate;
+    fi__values visited;
+    /* By node id: its uses on the way from the halves, or -1 if it is not on that way. */
+    int *reads;
+} fi__gate_search;
+
+static bool fi__is_half_of(const fi__schedule *s, fi__value node, fi__value whole) {
+    if (!fi__is_half_of_row(node)) return false;
+    fi__value x = node->inputs[0];
+    bool is_reshaped = x->primitive == FI__RESHAPE && x->inputs[0] == whole && !x->is_stored &&
+                       s->uses[whole->id] == 1;
+    return (x == whole || is_reshaped) && s->uses[x->id] == 2;
+}
+
+/* Whether `node` reads a half in step. A group's size bounds the depth. */
+static bool fi__find_halves(const fi__schedule *s, fi__gate_search *search, fi__value node) {
+    if (fi__is_half_of(s, node, search->whole)) {
+        search->gate.halves[!fi__surely_is(node->as.view.start[fi__rank(node) - 1], 0)] = node;
+        return true;
+    }
+    bool is_found = false;
+    for (int i = 0; i < node->input_count; i++) {
+        fi__value input = node->inputs[i];
+        int *reads = &search->reads[input->id];
+        if (input->is_stored || !fi__reads_in_step(node, input) || *reads < 0) continue;
+        if (!*reads) {
+            FI__PUSH(s->graph->job, search->visited, input);
+            if (!fi__find_halves(s, search, input)) *reads = -1;
+        }
+        if (*reads >= 0) ++*reads, is_found = true;
+    }
+    return is_found;
+}
+
+static bool fi__stores_one_tensor(const fi__schedule *s, const fi__group *group) {
+    return group->stores.count == 1 && !s->placements[group->stores.items[0]->id].is_joined;
+}
+
+static bool fi__find_gate(const fi__schedule *s, const fi__group *product,
+                          fi__gate_search *search) {
+    const fi__gate candidate = {product[1], {NULL, NULL}};
+    if (!product->anchor || !fi__has_few_rows(product->anchor) || candidate.maps.anchor ||
+        !fi__stores_one_tensor(s, product) || !fi__stores_one_tensor(s, &candidate.maps))
+        return false;
+    search->gate = candidate;
+    search->whole = product->stores.items[0];
+    search->visited.count = 0;
+    const fi__placement *placement = &s->placements[search->whole->id];
+    bool is_private = placement->slot < 0 && !placement->parent &&
+                      fi__find_halves(s, search, candidate.maps.stores.items[0]);
+    FI__EACH (fi__value, node, search->visited) {
+        int *reads = &search->reads[(*node)->id];
+        is_private &= *reads < 0 || *reads == s->uses[(*node)->id];
+        *reads = 0;
+    }
+    fi__value first = search->gate.halves[0];
+    return is_private && first && search->gate.halves[1] &&
+           fi__surely_equal(fi__size_times(fi__dim(first, fi__rank(first) - 1), 2),
+                            fi__dim(product->anchor, 2));
+}
+
+void fi__attach_gates(fi__schedule *s) {
+    fi__job *job = s->graph->job;
+    fi__gate_search search = FI__ZERO;
+    search.reads = FI__NEW(job, int, s->graph->nodes.count);
+    for (fi__group *group = s->groups.items; group + 1 < s->groups.items + s->groups.count;
+         group++) {
+        if (!fi__find_gate(s, group, &search)) continue;
+        group->gate = FI__COPY(job, &job->scratch, fi__gate, &search.gate, 1);
+        group[1].stores.count = 0;
+    }
+    fi__drop_emptied_groups(s);
 }
 #line 1 "src/passes/key_ranges.c"
 /* A mask that compares a key's position with something of the query's own, such as its row's length
@@ -25111,6 +26604,181 @@ void fi__choose_layout(fi__schedule *s) {
         else inners[id] = fi__inherited_inner(inners, node);
         s->placements[id].inner = inners[id];
     }
+}
+#line 1 "src/passes/levels.c"
+/* Finds the stored levels under a float tensor. What has moved the floats since they were
+   dequantized moves the levels instead, and their scales and zero points with them. */
+
+
+bool fi__are_same_parameter(fi__value a, fi__value b) {
+    if (!a || !b || a == b) return a == b;
+    fi__number in_a, in_b;
+    if (!fi__is_single(a) || !fi__is_single(b) || a->type != b->type) return false;
+    if (fi__is_uniform(a, &in_a) && fi__is_uniform(b, &in_b)) return in_a.integer == in_b.integer;
+    return fi__view_base(a) == fi__view_base(b) && fi__is_single(fi__view_base(a));
+}
+
+bool fi__is_round_trip(fi__value x) {
+    if (!fi__is_map(x, FI__DEQUANTIZE) || !fi__is_map(x->inputs[0], FI__QUANTIZE)) return false;
+    for (int which = FI__SCALE; which <= FI__ZERO_POINT; which++)
+        if (!fi__are_same_parameter(fi__parameter_of(x, which),
+                                    fi__parameter_of(x->inputs[0], which)))
+            return false;
+    return x->input_count > FI__SCALE && x->inputs[0]->inputs[0]->type == x->type;
+}
+
+static bool fi__varies_along(fi__value parameter, unsigned axes) {
+    for (int axis = 0; parameter && axis < fi__rank(parameter); axis++)
+        if (axes >> axis & 1 && !fi__is_unit(parameter, axis)) return true;
+    return false;
+}
+
+bool fi__is_alike_along(const fi__levels *levels, unsigned axes) {
+    return !fi__varies_along(levels->scale, axes) && !fi__varies_along(levels->zero, axes);
+}
+
+/* Whether steps along `axis` of a view leave `parameter`, of its input, the same. */
+static bool fi__keeps_parameter(fi__value view, int axis, fi__value parameter) {
+    if (view->primitive == FI__VIEW)
+        return !view->as.view.step[axis] || fi__is_unit(parameter, view->as.view.source[axis]);
+    fi__value x = view->inputs[0];
+    for (int own = 0; own < fi__rank(x); own++)
+        if (!fi__is_unit(parameter, own) &&
+            !fi__surely_multiple(fi__stride_of(view, axis),
+                                 fi__span(&x->shape, own, fi__rank(x))) &&
+            !fi__surely_multiple(fi__stride_of(x, own),
+                                 fi__span(&view->shape, axis, fi__rank(view))))
+            return false;
+    return true;
+}
+
+static fi__value fi__viewed_parameter(fi__graph *g, fi__value view, fi__value parameter) {
+    if (!parameter) return NULL;
+    if (fi__is_single(parameter))
+        return fi__with_rank(g, fi__reshape_to(g, parameter, 0, NULL), fi__rank(view));
+    fi__value whole = fi__broadcast(g, parameter, &view->inputs[0]->shape);
+    whole = fi__same_view_of(g, view, whole);
+    for (int axis = 0; axis < fi__rank(view); axis++)
+        if (fi__keeps_parameter(view, axis, parameter))
+            whole = fi__fixed_slice(g, whole, axis, 0, 1);
+    return whole;
+}
+
+static void fi__view_levels(fi__graph *g, fi__value view, fi__levels *levels) {
+    levels->stored = fi__same_view_of(g, view, levels->stored);
+    levels->scale = fi__viewed_parameter(g, view, levels->scale);
+    levels->zero = fi__viewed_parameter(g, view, levels->zero);
+}
+
+/* Zero is the zero point. */
+static bool fi__pad_levels(fi__graph *g, fi__value pad, fi__levels *levels) {
+    fi__value inputs[] = {levels->stored,
+                          fi__number_value(g, levels->stored->type, fi__integer(0))};
+    fi_type type = levels->stored->type;
+    unsigned axes = 0;
+    for (int axis = 0; axis < fi__rank(pad); axis++)
+        axes |= (unsigned)!fi__surely_equal(fi__dim(pad, axis), fi__dim(inputs[0], axis)) << axis;
+    if (!fi__is_filled_with(pad->inputs[1], 0) || !fi__is_alike_along(levels, axes)) return false;
+    if (levels->zero) {
+        if (!fi__is_single(levels->zero) || !fi__is_byte_integer(type)) return false;
+        inputs[1] = fi__cast_parameter(g, fi__reshape_to(g, levels->zero, 0, NULL), type);
+    }
+    levels->stored = fi__retyped_clone(g, pad, inputs, type);
+    return true;
+}
+
+static fi__value fi__parameter_in(const fi__levels *levels, int which) {
+    return which == FI__SCALE ? levels->scale : levels->zero;
+}
+
+static fi__value fi__joined_parameter(fi__graph *g, fi__value concat, const fi__levels *pieces,
+                                      int which) {
+    int axis = concat->as.axis;
+    fi__value first = fi__parameter_in(pieces, which);
+    fi__value *parts = FI__NEW(g->job, fi__value, concat->input_count);
+    bool are_same = !fi__varies_along(first, 1u << axis);
+    fi__shape shape = concat->shape;
+    unsigned varying = 0;
+    for (int i = 0; i < concat->input_count; i++) {
+        parts[i] = fi__parameter_in(&pieces[i], which);
+        are_same &= fi__are_same_parameter(parts[i], first);
+        for (int own = 0; own < shape.rank; own++)
+            varying |= (unsigned)fi__varies_along(parts[i], 1u << own) << own;
+    }
+    if (are_same) return first;
+    for (int own = 0; own < shape.rank; own++)
+        if (!(varying >> own & 1)) shape.dims[own] = fi__fixed(1);
+    for (int i = 0; i < concat->input_count; i++) {
+        if (!parts[i]) parts[i] = fi__scalar(g, FI_F32, which == FI__SCALE);
+        shape.dims[axis] = fi__dim(concat->inputs[i], axis);
+        parts[i] = fi__broadcast(g, fi__cast_parameter(g, parts[i], FI_F32), &shape);
+    }
+    return fi__concat(g, parts, concat->input_count, axis);
+}
+
+typedef struct fi__level_search {
+    fi__graph *g;
+    const fi__origin *origin;
+} fi__level_search;
+
+static bool fi__search_levels(fi__level_search *s, fi__value x, fi__levels *levels, int moves);
+
+static bool fi__concat_levels(fi__level_search *s, fi__value concat, fi__levels *levels,
+                              int moves) {
+    fi__graph *g = s->g;
+    fi__levels *pieces = FI__NEW(g->job, fi__levels, concat->input_count);
+    fi__value *stored = FI__NEW(g->job, fi__value, concat->input_count);
+    for (int i = 0; i < concat->input_count; i++) {
+        if (!fi__search_levels(s, concat->inputs[i], &pieces[i], moves)) return false;
+        stored[i] = pieces[i].stored;
+        if (stored[i]->type != stored[0]->type) return false;
+    }
+    levels->stored = fi__concat(g, stored, concat->input_count, concat->as.axis);
+    levels->scale = fi__joined_parameter(g, concat, pieces, FI__SCALE);
+    levels->zero = fi__joined_parameter(g, concat, pieces, FI__ZERO_POINT);
+    return true;
+}
+
+/* Such as a filter that BatchNorm has been folded into. */
+static bool fi__scale_levels(fi__level_search *s, fi__value product, fi__levels *levels,
+                             int moves) {
+    fi__value x = product->inputs[0], factor = product->inputs[1];
+    if (!product->is_weight || !fi__is_float(x->type) || fi__broadcasts(product, x) ||
+        !fi__search_levels(s, x, levels, moves))
+        return false;
+    levels->scale = levels->scale
+                        ? fi__mul(s->g, levels->scale, fi__cast(s->g, factor, levels->scale->type))
+                        : factor;
+    return true;
+}
+
+static bool fi__search_levels(fi__level_search *s, fi__value x, fi__levels *levels, int moves) {
+    if (moves++ > FI__MOST_MOVES) return false;
+    s->origin = fi__join_origins(s->g->job, s->origin, x->origin);
+    if (fi__decodes_levels(x)) {
+        levels->stored = x->inputs[0];
+        levels->scale = fi__parameter_of(x, FI__SCALE);
+        levels->zero = fi__parameter_of(x, FI__ZERO_POINT);
+        return fi_type_size(levels->stored->type) == 1 && !fi__broadcasts(x, levels->stored);
+    }
+    if (fi__is_float_cast(x)) return fi__search_levels(s, x->inputs[0], levels, moves);
+    if (fi__is_map(x, FI__MUL)) return fi__scale_levels(s, x, levels, moves);
+    /* Only of weights, as a projection's are joined; and only once, since it branches. */
+    if (x->primitive == FI__CONCAT)
+        return x->is_weight && moves <= FI__MOST_MOVES / 2 &&
+               fi__concat_levels(s, x, levels, FI__MOST_MOVES / 2);
+    if (!fi__has_trait(x, FI__INDEXES) || !fi__search_levels(s, x->inputs[0], levels, moves))
+        return false;
+    if (x->primitive == FI__PAD) return fi__pad_levels(s->g, x, levels);
+    fi__view_levels(s->g, x, levels);
+    return true;
+}
+
+bool fi__match_levels(fi__graph *g, fi__value x, fi__levels *levels, const fi__origin **origin) {
+    fi__level_search s = {g, *origin};
+    if (!fi__search_levels(&s, x, levels, 0)) return false;
+    *origin = s.origin;
+    return true;
 }
 #line 1 "src/passes/norms.c"
 /* Norms over images: InstanceNorm, GroupNorm and their spellings. Their rows are too long for one
@@ -25386,6 +27054,99 @@ fi__value fi__split_image_norm(fi__rewriter *r, fi__value node) {
     return fi__match_norm(r->g, node, &norm) ? fi__split_norm(r, node, &norm)
                                              : fi__fold_into_affine(r, node);
 }
+#line 1 "src/passes/packing.c"
+/* Keeps a matmul's quantized weight packed, also once projections have been merged or split. */
+
+
+static fi__value fi__find_packed(fi__graph *g, fi__value x, int moves);
+
+/* [1, depth, outputs] as [outputs, depth] */
+static fi__value fi__as_rows(fi__graph *g, fi__value x) {
+    return x ? fi__swap_axes(g, fi__drop_axes(g, x, 1u << 0), 0, 1) : NULL;
+}
+
+/* Each output's weights are one block. */
+static fi__value fi__pack_by_output(fi__graph *g, fi__value x) {
+    fi__levels levels;
+    const fi__origin *origin = NULL;
+    if (!fi__match_levels(g, x, &levels, &origin) || !levels.scale ||
+        !fi__is_alike_along(&levels, 1u << 1) || fi__most(fi__dim(x, 1)) > INT32_MAX ||
+        (levels.zero && fi__is_small_float(levels.stored->type)))
+        return NULL;
+    fi__value stored = fi__as_rows(g, levels.stored);
+    fi__value scales = fi__as_rows(g, fi__cast_parameter(g, levels.scale, x->type));
+    fi__value packed =
+        fi__pack_levels(g, stored, scales, fi__as_rows(g, levels.zero), fi__most(fi__dim(x, 1)));
+    fi__credit(g, packed, origin);
+    return packed;
+}
+
+static bool fi__are_packed_alike(fi__value a, fi__value b) {
+    return a->as.packing.bits == b->as.packing.bits && a->as.packing.block == b->as.packing.block &&
+           a->inputs[FI__PACKED_ZEROS]->type == b->inputs[FI__PACKED_ZEROS]->type &&
+           fi__parameter_of(a, FI__PACKED_CODEBOOK) == fi__parameter_of(b, FI__PACKED_CODEBOOK);
+}
+
+/* One number stays one number. */
+static fi__value fi__joined_part(fi__graph *g, const fi__value *pieces, int count, int part) {
+    fi__value *parts = FI__NEW(g->job, fi__value, count);
+    fi__value first = fi__view_base(pieces[0]->inputs[part]);
+    bool is_one_number = part != FI__PACKED_CODES && fi__is_single(first);
+    for (int i = 0; i < count; i++) {
+        parts[i] = pieces[i]->inputs[part];
+        is_one_number &= fi__view_base(parts[i]) == first;
+    }
+    return is_one_number ? fi__reshape_to(g, first, 0, NULL) : fi__concat(g, parts, count, 0);
+}
+
+static fi__value fi__join_packed(fi__graph *g, fi__value concat) {
+    fi__value *pieces = FI__NEW(g->job, fi__value, concat->input_count), inputs[FI__PACKED_INPUTS];
+    for (int i = 0; i < concat->input_count; i++) {
+        pieces[i] = fi__find_packed(g, concat->inputs[i], 0);
+        if (!pieces[i] || !fi__are_packed_alike(pieces[0], pieces[i])) return NULL;
+    }
+    for (int part = 0; part < FI__PACKED_CODEBOOK; part++)
+        inputs[part] = fi__joined_part(g, pieces, concat->input_count, part);
+    inputs[FI__PACKED_CODEBOOK] = fi__parameter_of(pieces[0], FI__PACKED_CODEBOOK);
+    fi__value packed = fi__packed(g, inputs, pieces[0]->as.packing, fi__dim(concat, 1));
+    for (int i = 0; i < concat->input_count; i++) fi__credit(g, packed, pieces[i]->origin);
+    return packed;
+}
+
+static bool fi__slices_outputs(fi__value x) {
+    if (x->primitive != FI__VIEW || fi__rank(x->inputs[0]) != 3 || !fi__is_unit(x->inputs[0], 0))
+        return false;
+    const fi__view_rule *rule = &x->as.view;
+    return rule->source[1] == 1 && rule->step[1] == 1 && rule->source[2] == 2 && rule->step[2] &&
+           fi__surely_equal(fi__dim(x, 1), fi__dim(x->inputs[0], 1));
+}
+
+static fi__value fi__slice_packed(fi__graph *g, fi__value slice, fi__value whole) {
+    fi__value inputs[FI__PACKED_INPUTS];
+    for (int part = 0; part < FI__PACKED_CODEBOOK; part++)
+        inputs[part] = fi__slice(g, whole->inputs[part], 0, slice->as.view.start[2],
+                                 fi__dim(slice, 2), slice->as.view.step[2]);
+    inputs[FI__PACKED_CODEBOOK] = fi__parameter_of(whole, FI__PACKED_CODEBOOK);
+    fi__value packed = fi__packed(g, inputs, whole->as.packing, fi__dim(whole, 1));
+    fi__credit(g, packed, whole->origin);
+    return packed;
+}
+
+static fi__value fi__find_packed(fi__graph *g, fi__value x, int moves) {
+    fi__value packed = fi__transposed_packed(x);
+    if (!packed) packed = fi__pack_by_output(g, x);
+    if (packed || !moves) return packed;
+    if (x->primitive == FI__CONCAT && x->as.axis == 2) return fi__join_packed(g, x);
+    fi__value whole = fi__slices_outputs(x) ? fi__find_packed(g, x->inputs[0], moves - 1) : NULL;
+    return whole ? fi__slice_packed(g, x, whole) : NULL;
+}
+
+fi__value fi__packed_operand(fi__graph *g, fi__value x) {
+    if (!x->is_weight || !fi__is_unit(x, 0) || !fi__is_float(x->type)) return NULL;
+    if (fi__transposed_packed(x)) return x;
+    fi__value packed = fi__find_packed(g, x, 2);
+    return packed ? fi__with_rank(g, fi__swap_axes(g, packed, 0, 1), 3) : NULL;
+}
 #line 1 "src/passes/passes.c"
 
 
@@ -25406,6 +27167,12 @@ static void fi__run_rule_on(fi__schedule *s, fi__primitive needed, fi__rule *rul
     if (s->graph->primitives >> needed & 1 && fi__rule_applies(s, rule))
         fi__apply_to_copy(s, rule, pass);
     else fi__reach_stage(s, s->graph, pass);
+}
+
+static bool fi__has_quantized_values(const fi__graph *graph) {
+    FI__EACH (fi__value, node, graph->nodes)
+        if (fi__is_linear_map(*node) || (*node)->primitive == FI__PACKED) return true;
+    return false;
 }
 
 /* A slot has no shape, so work that stands alone can write straight into that of its reshape. */
@@ -25442,7 +27209,12 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     s.precision = precision;
     fi__reach_stage(&s, graph, "import");
     fi__apply_to_copy(&s, fi__fold, "fold"); /* the imported graph is not ours to change */
+    bool is_quantized = fi__has_quantized_values(s.graph);
+    if (is_quantized) fi__apply_to_copy(&s, fi__move_quantizers, "move quantizers");
     fi__run_rule_on(&s, FI__MATMUL, fi__recognize_attention, "attention");
+    fi__run_rule_on(&s, FI__MATMUL, fi__split_queries, "query blocks");
+    if (is_quantized)
+        fi__run_rule_on(&s, FI__ATTENTION, fi__merge_rounded_projections, "rounded projections");
     if (fi__runs_in_steps(&s)) {
         fi__run_rule_on(&s, FI__MATMUL, fi__merge_all_projections, "merge projections");
     } else {
@@ -25452,6 +27224,8 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__run_rule_on(&s, FI__REDUCE, fi__split_image_norm, "image norms");
     fi__run_rule_on(&s, FI__CONV, fi__split_upsampled_conv, "upsampling");
     fi__run_rule_on(&s, FI__CONV, fi__remove_strides, "remove strides");
+    if (is_quantized) fi__apply_to_copy(&s, fi__quantize_products, "quantized products");
+    if (is_quantized) fi__run_rule_on(&s, FI__REDUCE, fi__recognize_extremes, "extremes");
     fi__run_rule_on(&s, FI__REDUCE, fi__split_long_reduction, "split reductions");
     fi__drop_closing_reshapes(script, s.graph);
     fi__start_placements(&s);
@@ -25461,9 +27235,11 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
     fi__join_in_place(&s);
     fi__fuse(&s);
     if (fi__runs_in_steps(&s)) {
+        fi__attach_gates(&s);
         fi__attach_prologues(&s);
         fi__merge_short_maps(&s);
     }
+    if (s.graph->primitives >> FI__EXTREMES & 1) fi__attach_extremes(&s);
     return s;
 }
 #line 1 "src/passes/precision.c"
@@ -25500,7 +27276,8 @@ typedef struct fi__precision_facts {
     /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
        numbers. */
     bool is_large;
-    bool is_whole; /* holds only whole numbers */
+    bool is_whole;     /* holds only whole numbers */
+    bool is_parameter; /* a scale or a zero point, or on the way to one from a tensor's range */
 } fi__precision_facts;
 
 fi_type fi__operand_type(fi_precision precision, fi_type type) {
@@ -25520,21 +27297,16 @@ static bool fi__is_spelled_out_product(fi__value node) {
            fi__broadcasts(term, term->inputs[0]);
 }
 
-/* Whether `node`, which rounds or takes bits apart, quantises the results of matrix work. Their own
-   error already moves what lies near the edge of a level into the next, and storage is no worse. */
-static bool fi__requantizes(const fi__precision_facts *own, fi__value node) {
-    fi__value bounded = node->inputs[0];
-    return own->after_matrix && fi__is_map(bounded, FI__MIN) &&
-           fi__is_map(bounded->inputs[0], FI__MAX);
-}
-
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {
     if (node->primitive != FI__MAP)
         return fi__describe_primitive(node->primitive)->wide_inputs >> FI__MIN(input, 31) & 1 ||
                fi__is_spelled_out_product(node);
     switch (node->as.op) {
-    case FI__ROUND: return !fi__requantizes(own, node);
-    case FI__BITCAST: return fi__is_float(node->inputs[0]->type) && !fi__requantizes(own, node);
+    /* The error of matrix work already moves what lies near the edge of a level into the next, and
+       storage is no worse. */
+    case FI__QUANTIZE: return !own->after_matrix;
+    case FI__ROUND: return true;
+    case FI__BITCAST: return fi__is_float(node->inputs[0]->type);
     case FI__CAST: return !fi__is_float(node->type);
     default: return fi__is_map_with(node, FI__MAGNIFIES);
     }
@@ -25559,7 +27331,7 @@ static bool fi__starts_large(fi__value node) {
 /* What divides by a size, as a mean does, is no larger for it. */
 static bool fi__passes_magnitude_on(fi__value node, int input) {
     bool is_divisor = fi__is_map(node, FI__DIV) && input == 1;
-    return !fi__is_map_with(node, FI__SHRINKS) &&
+    return !fi__is_map_with(node, FI__SHRINKS) && !fi__is_linear_map(node) &&
            !(is_divisor && fi__view_base(node->inputs[input])->primitive == FI__FORMULA);
 }
 
@@ -25593,7 +27365,7 @@ static bool fi__is_spectrum(const fi__precision_facts *facts, fi__value node) {
 }
 
 static bool fi__has_wide_operands(const fi__precision_facts *facts, fi__value node) {
-    return fi__is_matrix_work(node) &&
+    return fi__is_matrix_work(node) && node->inputs[0]->type == node->type &&
            (facts[node->id].needs_range || facts[node->inputs[0]->id].is_spectrum ||
             facts[node->inputs[1]->id].is_spectrum);
 }
@@ -25611,6 +27383,7 @@ static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
+    bool sums_steps = fi__is_matrix_work(node) && node->inputs[0]->type != node->type;
     own->after_matrix = is_matrix && !node->is_constant;
     own->after_dense_product =
         node->primitive == FI__MATMUL || (node->primitive == FI__CONV && node->as.conv.groups == 1);
@@ -25619,7 +27392,7 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     own->is_whole = fi__is_whole(facts, node);
     own->is_exponential = fi__is_exponential(facts, node);
     own->is_spectrum = !node->is_constant && fi__is_spectrum(facts, node);
-    own->is_large = fi__starts_large(node) || (is_matrix && own->is_whole);
+    own->is_large = fi__starts_large(node) || (is_matrix && (own->is_whole || sums_steps));
     for (int i = 0; i < node->input_count; i++) {
         const fi__precision_facts *input = &facts[node->inputs[i]->id];
         own->after_matrix |= input->after_matrix;
@@ -25635,21 +27408,32 @@ static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
            node->as.reduce.axes >> s->placements[node->inputs[0]->id].inner == 1;
 }
 
+/* Scales may be far too small for float16. */
+static bool fi__reads_parameter(const fi__precision_facts *own, fi__value node, int input) {
+    if (fi__is_linear_map(node)) return input > 0;
+    return own->is_parameter && !fi__matrix_operands(node) && node->primitive != FI__EXTREMES &&
+           (node->primitive != FI__REDUCE || node->inputs[0]->primitive == FI__REDUCE);
+}
+
 static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi__value node) {
     const fi__precision_facts *own = &facts[node->id];
     for (int i = 0; i < node->input_count; i++) {
         bool is_matrix = i < fi__matrix_operands(node);
         fi__precision_facts *input = &facts[node->inputs[i]->id];
+        input->before_matrix |= is_matrix || own->before_matrix;
+        input->is_parameter |= fi__reads_parameter(own, node, i);
+        input->is_more_than_operand |=
+            !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
+        /* A tensor's range reaches all that follows, and asks nothing of its precision. */
+        if (own->is_parameter && (node->primitive == FI__REDUCE || node->primitive == FI__EXTREMES))
+            continue;
         input->is_normalized |=
             !is_matrix && !own->is_operand && (own->is_normalized || fi__sums_rows(s, node));
         input->is_kept_wide |=
             is_matrix ? !fi__is_half(fi__operand_type(fi__precision_of(s, node), node->type))
                       : own->is_kept_wide;
         input->needs_range |= fi__passes_range_back(own, node);
-        input->before_matrix |= is_matrix || own->before_matrix;
         input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
-        input->is_more_than_operand |=
-            !is_matrix && (!fi__is_view(node) || own->is_more_than_operand);
         bool picks = node->primitive == FI__GATHER && i == 0;
         input->is_table |= picks || (fi__is_view(node) && own->is_table);
         input->is_computed_with |= fi__is_view(node) ? own->is_computed_with : !is_matrix && !picks;
@@ -25664,17 +27448,16 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
                       !own->is_large && !(own->is_normalized && own->after_dense_product);
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
-    return (is_between || is_only_operand) && !own->is_sensitive && !own->is_spectrum &&
-           node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
+    return (is_between || is_only_operand) && !own->is_parameter && !own->is_sensitive &&
+           !own->is_spectrum && node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
            s->placements[node->id].slot < 0;
 }
 
 /* An embedding is rounded as other weights are, and so one that is tied is the product's weight. */
-static bool fi__is_narrow_table(const fi__schedule *s, const fi__precision_facts *own,
-                                fi__value node) {
-    return fi__runs_in_steps(s) && node->primitive == FI__CONSTANT && own->is_table &&
-           !own->is_computed_with && own->before_matrix && !own->is_kept_wide &&
-           !own->is_sensitive && fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
+static bool fi__is_narrow_table(const fi__precision_facts *own, fi__value node) {
+    return node->primitive == FI__CONSTANT && own->is_table && !own->is_computed_with &&
+           own->before_matrix && (own->is_operand || !own->is_kept_wide) && !own->is_sensitive &&
+           fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
@@ -25720,14 +27503,17 @@ void fi__choose_precision(fi__schedule *s) {
         fi__precision_facts *own = &facts[id];
         fi_type type = node->type;
         if (fi__is_wide(s, own, node)) type = FI_F32;
-        else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(s, own, node))
+        else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(own, node))
             type = fi__operand_type(s->precision, type);
         s->placements[id].type = type;
         s->placements[id].has_wide_operands = fi__has_wide_operands(facts, node);
         node->is_unrounded = fi__is_wide(s, own, node) && fi__is_implicit_cast(node);
-        own->is_kept_wide &= !fi__is_half(node->type);
+        bool is_coarse = fi__is_map(node, FI__QUANTIZE) && fi_type_size(type) == 1 &&
+                         own->after_matrix && s->precision != FI_PRECISION_EXACT;
+        own->is_kept_wide &= !fi__is_half(node->type) && !is_coarse;
         node->is_rough = !own->is_kept_wide && !own->is_sensitive && !node->is_constant &&
-                         fi__is_float(type) && type != FI_F64;
+                         !own->is_parameter && fi__is_float(type) && type != FI_F64;
+        if (is_coarse) node->is_rough = node->inputs[0]->type != FI_F64;
         if (s->uses[id]) fi__look_ahead(s, facts, node);
     }
     fi__widen_partitions(s);
@@ -25897,22 +27683,6 @@ fi__value fi__merge_all_projections(fi__rewriter *r, fi__value node) {
 
 /* ---- Splitting ---- */
 
-/* Whether it is a view of one half of the last axis. */
-static bool fi__is_half_of_row(fi__value view) {
-    int last = fi__rank(view) - 1;
-    if (view->primitive != FI__VIEW || last < 0 || fi__rank(view->inputs[0]) != last + 1)
-        return false;
-    const fi__view_rule *rule = &view->as.view;
-    for (int axis = 0; axis <= last; axis++) {
-        fi__size whole = fi__size_times(fi__dim(view, axis), axis == last ? 2 : 1);
-        if (!fi__surely_equal(fi__dim(view->inputs[0], axis), whole) ||
-            (!fi__is_unit(view, axis) && (rule->source[axis] != axis || rule->step[axis] != 1)))
-            return false;
-    }
-    fi__size start = rule->start[last];
-    return fi__surely_is(start, 0) || fi__surely_equal(start, fi__dim(view, last));
-}
-
 /* Whether its two halves are all that reads `whole`, of the old graph. */
 static bool fi__is_only_halved(fi__rewriter *r, fi__value whole) {
     int *others = (int *)fi__table_get(&r->notes, 1);
@@ -25984,6 +27754,600 @@ void fi__attach_prologues(fi__schedule *s) {
         producer->stores.count = 0;
     }
     fi__drop_emptied_groups(s);
+}
+#line 1 "src/passes/quantized_products.c"
+/* Moves DEQUANTIZE out of the operands of matrix work, and into its epilogue. The product is then
+   of bytes. Where that has no kernel it is of steps in float16, which holds them exactly. */
+
+
+#include <math.h>
+
+/* Sums of whole numbers are exact in float32 up to this. */
+#define FI__LARGEST_EXACT_SUM 16777216.0
+
+/* ---- In floats ---- */
+
+static fi__value fi__half_steps(fi__graph *g, const fi__levels *levels) {
+    fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F16) : NULL;
+    return fi__dequantize(g, levels->stored, NULL, zero, FI_F16);
+}
+
+/* How far from their zero point they can lie. */
+static double fi__most_steps(const fi__levels *levels) {
+    const fi__grid *grid = fi__grid_of(levels->stored->type);
+    fi__number zero = {0};
+    if (levels->zero && !fi__is_uniform(levels->zero, &zero)) return grid->highest - grid->lowest;
+    return fmax(grid->highest - (double)zero.integer, (double)zero.integer - grid->lowest);
+}
+
+static fi__value fi__float_sums(fi__graph *g, fi__value product, fi__value a, fi__value b,
+                                const char *why) {
+    fi__value sums = fi__narrow_product(g, product, a, b);
+    sums->why_in_floats = why;
+    return sums;
+}
+
+/* In int32. Where sums could grow inexact, the right operand is split into digits, with a product
+   each. NULL if even digits of one bit are too large. */
+static fi__value fi__exact_float_sums(fi__graph *g, fi__value product, const fi__levels *left,
+                                      const fi__levels *right, const char *why) {
+    fi__value a = fi__half_steps(g, left), b = fi__half_steps(g, right);
+    fi__size depth =
+        product->primitive == FI__CONV ? fi__span(&b->shape, 1, fi__rank(b)) : fi__dim(a, 2);
+    double largest_digit = FI__LARGEST_EXACT_SUM / (double)fi__most(depth) / fi__most_steps(left);
+    if (largest_digit < 1) return NULL;
+    /* Digits of either sign reach only half of their base. */
+    int64_t base = (int64_t)2 << ilogb(largest_digit);
+    fi__values digits = FI__ZERO;
+    for (int64_t reach = (int64_t)fi__most_steps(right); (double)reach > largest_digit;
+         reach = fi__ceil_div(reach, base)) {
+        fi__value higher = fi__unary(g, FI__ROUND, fi__times(g, b, 1 / (double)base));
+        FI__PUSH(g->job, digits, fi__sub(g, b, fi__times(g, higher, (double)base)));
+        b = higher;
+    }
+    fi__value y = fi__cast(g, fi__float_sums(g, product, a, b, why), FI_I32);
+    while (digits.count) {
+        fi__value lower = fi__float_sums(g, product, a, digits.items[--digits.count], why);
+        lower = fi__cast(g, lower, FI_I32);
+        y = fi__add(g, fi__times(g, y, (double)base), lower);
+    }
+    return y;
+}
+
+/* ---- Products ---- */
+
+static const char *fi__obstacle_to_bytes(const fi__schedule *s, fi__value product,
+                                         const fi__levels *a, const fi__levels *b) {
+    fi_type left = a->stored->type, right = b->stored->type;
+    bool are_integers = fi__is_byte_integer(left) && fi__is_byte_integer(right);
+    bool are_fp8 = fi__is_fp8_operand(left) && fi__is_fp8_operand(right);
+    if (!are_integers && !are_fp8) return "no kernel multiplies the types of its operands";
+    if (product->primitive == FI__CONV && product->as.conv.transposed)
+        return "no 8-bit kernel takes such a transposed convolution";
+    return fi__why_in_floats(s, product, left, right);
+}
+
+/* Why scales cannot wait until after the sums, or NULL. */
+static const char *fi__obstacle_to_moving(fi__value product, const fi__levels *a,
+                                          const fi__levels *b) {
+    bool is_conv = product->primitive == FI__CONV;
+    unsigned outputs = is_conv && !product->as.conv.transposed ? 1u << 0 : 0;
+    if (!fi__is_alike_along(a, is_conv ? ~0u : 1u << 2) ||
+        !fi__is_alike_along(b, is_conv ? ~outputs : 1u << 1))
+        return "its scales or zero points vary along an axis that is summed";
+    const fi__levels *both[] = {a, b};
+    for (int i = 0; i < 2; i++)
+        if (fi__is_small_float(both[i]->stored->type) &&
+            (both[i]->zero || fi__filter_mask(product)))
+            return "its 8-bit floats have a zero point, or its filter is padded";
+    return NULL;
+}
+
+/* Of the sums, in float32; or NULL. */
+static fi__value fi__joint_scale(fi__graph *g, fi__value product, fi__value left, fi__value right) {
+    if (left) left = fi__cast_parameter(g, left, FI_F32);
+    if (right) right = fi__cast_parameter(g, right, FI_F32);
+    if (right && product->primitive == FI__CONV) right = fi__along(g, right, 1, fi__rank(product));
+    if (!left || !right) return left ? left : right;
+    fi__number a, b;
+    bool are_known = fi__is_uniform(left, &a) && fi__is_uniform(right, &b);
+    return are_known ? fi__scalar(g, FI_F32, a.real * b.real) : fi__mul(g, right, left);
+}
+
+static fi__value fi__product_of_steps(fi__rewriter *r, fi__value product, const fi__levels *a,
+                                      const fi__levels *b) {
+    fi__graph *g = r->g;
+    const char *why = fi__obstacle_to_bytes(r->schedule, product, a, b);
+    fi__value sums = NULL;
+    if (why && product->type == FI_I32) {
+        sums = fi__exact_float_sums(g, product, a, b, why);
+    } else if (why) {
+        fi__value left = fi__half_steps(g, a);
+        sums = fi__float_sums(g, product, left, fi__half_steps(g, b), why);
+    }
+    if (!sums)
+        sums = fi__is_code(a->stored->type) ? fi__narrow_product(g, product, a->stored, b->stored)
+                                            : fi__sum_steps(g, product, *a, *b);
+    if (product->type == FI_I32) return sums;
+    return fi__dequantize(g, sums, fi__joint_scale(g, product, a->scale, b->scale), NULL,
+                          product->type);
+}
+
+static fi__value fi__quantize_product(fi__rewriter *r, fi__value product) {
+    fi__graph *g = r->g;
+    const fi__origin *origin = g->origin;
+    fi__levels a, b;
+    g->origin = NULL; /* views do none of its work */
+    bool has_left = fi__match_levels(g, product->inputs[0], &a, &origin);
+    bool has_right = fi__match_levels(g, product->inputs[1], &b, &origin);
+    const char *why = has_left && has_right   ? fi__obstacle_to_moving(product, &a, &b)
+                      : has_left || has_right ? "only one of its operands is quantised to 8 bits"
+                                              : NULL;
+    bool moves = has_left && has_right && !why;
+    bool may_pack =
+        product->primitive == FI__MATMUL && (!moves || fi__grid_of(b.stored->type)->bits < 8);
+    fi__value packed = may_pack ? fi__packed_operand(g, product->inputs[1]) : NULL;
+    g->origin = moves && !packed ? origin : product->origin;
+    if (packed) {
+        const fi__value inputs[] = {product->inputs[0], packed};
+        return fi__clone(g, product, inputs);
+    }
+    if (moves) return fi__product_of_steps(r, product, &a, &b);
+    product->why_in_floats = why;
+    return product;
+}
+
+/* ---- Tables ---- */
+
+static fi__value fi__picked_parameter(fi__graph *g, fi__value gather, fi__value parameter) {
+    if (!parameter || fi__is_unit(parameter, gather->as.axis)) return parameter;
+    return fi__gather(g, parameter, gather->inputs[1], gather->as.axis);
+}
+
+/* Only what is picked is dequantized. */
+static fi__value fi__gather_levels(fi__graph *g, fi__value gather) {
+    fi__levels table;
+    if (!fi__match_levels(g, gather->inputs[0], &table, &g->origin)) return gather;
+    fi__value stored = fi__gather(g, table.stored, gather->inputs[1], gather->as.axis);
+    fi__value scale = fi__picked_parameter(g, gather, table.scale);
+    return fi__dequantize(g, stored, scale, fi__picked_parameter(g, gather, table.zero),
+                          gather->type);
+}
+
+/* ---- Requantizing ---- */
+
+/* `x` over `divisor`, which is positive, if that takes no further work in a run; or NULL. */
+static fi__value fi__freely_divided(fi__rewriter *r, fi__value x, double divisor, int moves) {
+    fi__graph *g = r->g;
+    fi__number number;
+    if (fi__is_uniform(x, &number) && fi__is_single(x))
+        return fi__with_rank(g, fi__scalar(g, x->type, number.real / divisor), fi__rank(x));
+    if (x->is_weight) return fi__over(g, x, divisor);
+    bool scales = fi__is_map(x, FI__DEQUANTIZE) && x->input_count > FI__SCALE;
+    bool passes =
+        x->primitive == FI__RESHAPE || fi__is_map(x, FI__ADD) || fi__is_map_with(x, FI__CLAMPS);
+    if (moves > FI__MOST_MOVES / 2 || !(scales || passes) ||
+        (!fi__has_one_use(r, x) && !fi__decodes_levels(x)))
+        return NULL;
+    fi__value inputs[3];
+    for (int i = 0; i < x->input_count; i++) {
+        inputs[i] = x->inputs[i];
+        if (scales && i != FI__SCALE) continue;
+        inputs[i] = fi__freely_divided(r, inputs[i], divisor, moves + 1);
+        if (!inputs[i]) return NULL;
+    }
+    g->origin = fi__join_origins(g->job, g->origin, x->origin);
+    return fi__clone(g, x, inputs);
+}
+
+/* The scale of a result joins those that it was made with. Halves would not hold them. */
+static fi__value fi__fold_scale(fi__rewriter *r, fi__value quantize) {
+    fi__value x = quantize->inputs[0], scale = fi__parameter_of(quantize, FI__SCALE);
+    const fi__origin *origin = r->g->origin;
+    fi__number number;
+    if (r->schedule->precision == FI_PRECISION_EXACT || quantize->partition || x->type != FI_F32 ||
+        x->is_weight || !scale || !fi__is_uniform(scale, &number) || !(number.real > 0))
+        return quantize;
+    fi__value steps = fi__freely_divided(r, x, number.real, 0);
+    if (steps)
+        return fi__quantize(r->g, steps, NULL, fi__parameter_of(quantize, FI__ZERO_POINT),
+                            quantize->type);
+    r->g->origin = origin;
+    return quantize;
+}
+
+fi__value fi__quantize_products(fi__rewriter *r, fi__value node) {
+    if (node->is_weight || node->type == FI_F64) return node;
+    if (fi__is_matrix_work(node)) return fi__quantize_product(r, node);
+    if (node->primitive == FI__GATHER && node->inputs[0]->is_weight)
+        return fi__gather_levels(r->g, node);
+    return fi__is_map(node, FI__QUANTIZE) ? fi__fold_scale(r, node) : node;
+}
+#line 1 "src/passes/quantizers.c"
+/* Moves each QUANTIZE up to where its input is computed, so that what is stored has 8 bits: through
+   views, concatenations and MaxPool. One that meets its own DEQUANTIZE cancels. */
+
+
+/* ---- Signedness. A byte whose zero point is the other type's 0 is that type with its top bit
+   flipped. It then needs no correction for a zero point, and is padded with plain zeros. ---- */
+
+enum { FI__TOP_BIT = 0x80 };
+
+static fi_type fi__other_signedness(fi_type type) { return type == FI_I8 ? FI_U8 : FI_I8; }
+/* What a flip adds to a level. */
+static double fi__flip_shift(fi_type from) { return from == FI_I8 ? FI__TOP_BIT : -FI__TOP_BIT; }
+
+static bool fi__is_better_flipped(fi_type type, fi__value zero) {
+    return fi__is_byte_integer(type) && zero && fi__is_filled_with(zero, -fi__flip_shift(type));
+}
+
+static fi__value fi__flip_signedness(fi__graph *g, fi__value x) {
+    fi__value top = fi__number_value(g, x->type, fi__integer(FI__TOP_BIT));
+    return fi__bitcast(g, fi__binary(g, FI__XOR, x, top), fi__other_signedness(x->type));
+}
+
+/* What `x` is the flip of, or NULL. */
+static fi__value fi__unflipped(fi__value x) {
+    if (!fi__is_map(x, FI__BITCAST) || !fi__is_byte_integer(x->type)) return NULL;
+    fi__value flip = x->inputs[0];
+    bool flips = fi__is_map(flip, FI__XOR) && fi__is_byte_integer(flip->type) &&
+                 fi__is_single(flip->inputs[1]) &&
+                 fi__is_filled_with(flip->inputs[1], -fi__flip_shift(flip->type));
+    return flips ? flip->inputs[0] : NULL;
+}
+
+/* ---- QUANTIZE ---- */
+
+/* One with a single scale and zero point. */
+typedef struct fi__quantizer {
+    fi__rewriter *r;
+    fi__value scale, zero; /* scalars, or NULL */
+    fi_type type;
+    bool keeps_order; /* of the levels as they are stored */
+} fi__quantizer;
+
+static bool fi__undoes(const fi__quantizer *q, fi__value x) {
+    return fi__is_map(x, FI__DEQUANTIZE) && x->inputs[0]->type == q->type && q->keeps_order &&
+           (x->type == FI_F32 || (x->type == FI_F16 && fi_type_size(q->type) == 1)) &&
+           fi__are_same_parameter(fi__parameter_of(x, FI__SCALE), q->scale) &&
+           fi__are_same_parameter(fi__parameter_of(x, FI__ZERO_POINT), q->zero);
+}
+
+static bool fi__drops_nothing(fi__value view) {
+    return fi__guess(fi__count(view)) >= fi__guess(fi__count(view->inputs[0]));
+}
+
+/* Attention takes in the views that merge its heads, if nothing comes between. */
+static bool fi__may_merge_heads(fi__value view) {
+    fi__value base = fi__view_base(view);
+    return base->primitive == FI__MATMUL && !fi__is_unit(base, 0) && !base->inputs[1]->is_weight;
+}
+
+static bool fi__is_max_pool(fi__value x) {
+    return x->primitive == FI__REDUCE && x->as.reduce.op == FI__MAX &&
+           x->inputs[0]->primitive == FI__VIEW;
+}
+
+/* Levels that start at zero need no Relu before them. */
+static bool fi__is_needless_relu(const fi__quantizer *q, fi__value x) {
+    return fi__is_map(x, FI__MAX) && fi__is_filled_with(x->inputs[1], 0) &&
+           fi__is_single(x->inputs[1]) && q->keeps_order && !q->zero && q->type == FI_U8;
+}
+
+/* `x`, if it scales a view by one number, as a view of that. Else NULL. */
+static fi__value fi__scaled_before_view(fi__graph *g, fi__value x) {
+    if (!fi__is_map(x, FI__MUL) && !fi__is_map(x, FI__DIV)) return NULL;
+    fi__value view = x->inputs[0], factor = x->inputs[1];
+    if (!fi__is_view(view) || !fi__drops_nothing(view) || !fi__is_single(factor)) return NULL;
+    factor = fi__reshape_to(g, factor, 0, NULL);
+    return fi__same_view_of(g, view, fi__binary(g, x->as.op, view->inputs[0], factor));
+}
+
+static fi__value fi__quantize_early(const fi__quantizer *q, fi__value x, int moves);
+
+/* NULL unless it is a known number. */
+static fi__value fi__quantized_fill(const fi__quantizer *q, fi__value fill) {
+    fi__number number, scale, zero = {0};
+    if (!fi__is_uniform(fill, &number) || !fi__is_uniform(q->scale, &scale) ||
+        (q->zero && !fi__is_uniform(q->zero, &zero)))
+        return NULL;
+    number = fi__nearest_level(fi__grid_of(q->type), (float)(number.real / scale.real), zero.real);
+    return fi__number_value(q->r->g, q->type, number);
+}
+
+/* `x`, which only picks among the elements of its inputs, on their levels. */
+static fi__value fi__pick_levels(const fi__quantizer *q, fi__value x, fi__value fill, int moves) {
+    fi__graph *g = q->r->g;
+    fi__value *inputs = FI__NEW(g->job, fi__value, x->input_count);
+    if (x->input_count > 1 && !fill) moves = FI__MAX(moves, FI__MOST_MOVES / 2);
+    for (int i = 0; i < x->input_count; i++)
+        inputs[i] = i && fill ? fill : fi__quantize_early(q, x->inputs[i], moves);
+    const fi__origin *origin = g->origin;
+    g->origin = x->origin;
+    fi__value picked = fi__is_view(x) ? fi__same_view_of(g, x, inputs[0])
+                                      : fi__retyped_clone(g, x, inputs, q->type);
+    g->origin = origin;
+    return picked;
+}
+
+static fi__value fi__quantize_early(const fi__quantizer *q, fi__value x, int moves) {
+    fi__graph *g = q->r->g;
+    bool is_private = fi__has_one_use(q->r, x);
+    if (fi__undoes(q, x) || fi__is_needless_relu(q, x)) {
+        g->origin = fi__join_origins(g->job, g->origin, x->origin);
+        if (fi__undoes(q, x)) return x->inputs[0];
+        if (moves <= FI__MOST_MOVES) return fi__quantize_early(q, x->inputs[0], moves + 1);
+    }
+    if (moves++ > FI__MOST_MOVES) return fi__quantize(g, x, q->scale, q->zero, q->type);
+    fi__value view = is_private ? fi__scaled_before_view(g, x) : NULL;
+    if (view) {
+        fi__credit(g, view->inputs[0], x->origin);
+        return fi__quantize_early(q, view, moves);
+    }
+    fi__value fill = x->primitive == FI__PAD ? fi__quantized_fill(q, x->inputs[1]) : NULL;
+    bool picks =
+        fi__is_view(x)
+            ? (fi__drops_nothing(x) && !fi__may_merge_heads(x)) || fi__undoes(q, fi__view_base(x))
+            : is_private && (fill || (q->keeps_order && fi__is_max_pool(x)) ||
+                             (x->primitive == FI__CONCAT && moves <= FI__MOST_MOVES / 2));
+    return picks ? fi__pick_levels(q, x, fill, moves)
+                 : fi__quantize(g, x, q->scale, q->zero, q->type);
+}
+
+static bool fi__has_single_parameters(fi__value map) {
+    return map->input_count > FI__SCALE && fi__is_single(map->inputs[FI__SCALE]) &&
+           (map->input_count <= FI__ZERO_POINT || fi__is_single(map->inputs[FI__ZERO_POINT]));
+}
+
+static fi__value fi__scalar_parameter(fi__graph *g, fi__value map, int which) {
+    fi__value parameter = fi__parameter_of(map, which);
+    return parameter ? fi__reshape_to(g, parameter, 0, NULL) : NULL;
+}
+
+static fi__value fi__move_quantize(fi__rewriter *r, fi__value node) {
+    fi__number scale;
+    /* One that follows from its own input's range stays by the kernel that finds that. */
+    if (!fi__has_single_parameters(node) || !node->inputs[FI__SCALE]->is_constant) return node;
+    fi__quantizer q = {r, fi__scalar_parameter(r->g, node, FI__SCALE), NULL, node->type, false};
+    q.zero = fi__scalar_parameter(r->g, node, FI__ZERO_POINT);
+    q.keeps_order = !fi__is_code(q.type) && fi__is_uniform(q.scale, &scale) && scale.real > 0;
+    bool flips = fi__is_better_flipped(q.type, q.zero);
+    if (flips) q.type = fi__other_signedness(q.type), q.zero = NULL;
+    fi__value levels = fi__quantize_early(&q, node->inputs[0], 0);
+    return flips ? fi__flip_signedness(r->g, levels) : levels;
+}
+
+/* ---- DEQUANTIZE ---- */
+
+/* Views come last, so that a pair lies together in the epilogue of what it rounds. */
+static fi__value fi__dequantize_early(fi__graph *g, fi__value levels, fi__value scale,
+                                      fi__value zero, fi_type type, int moves) {
+    fi__value unflipped = fi__unflipped(levels);
+    fi__number number = {0};
+    if (moves > FI__MOST_MOVES) return fi__dequantize(g, levels, scale, zero, type);
+    if (unflipped && (!zero || fi__is_uniform(zero, &number))) {
+        double point = zero ? fi__decoded_number(type, number) : 0;
+        zero = fi__scalar(g, type, point + fi__flip_shift(levels->type));
+        return fi__dequantize_early(g, unflipped, scale, zero, type, moves + 1);
+    }
+    if (!fi__is_view(levels)) return fi__dequantize(g, levels, scale, zero, type);
+    fi__value real = fi__dequantize_early(g, levels->inputs[0], scale, zero, type, moves + 1);
+    const fi__origin *origin = g->origin;
+    g->origin = levels->origin;
+    real = fi__same_view_of(g, levels, real);
+    g->origin = origin;
+    return real;
+}
+
+static fi__value fi__move_dequantize(fi__graph *g, fi__value node) {
+    fi__value levels = node->inputs[0], zero = fi__parameter_of(node, FI__ZERO_POINT);
+    if (levels->is_weight && fi__is_better_flipped(levels->type, zero) && fi__is_single(zero))
+        return fi__dequantize(g, fi__flip_signedness(g, levels), node->inputs[FI__SCALE], NULL,
+                              node->type);
+    if (levels->is_weight || !fi__has_single_parameters(node)) return node;
+    fi__value scale = fi__scalar_parameter(g, node, FI__SCALE);
+    zero = fi__scalar_parameter(g, node, FI__ZERO_POINT);
+    return fi__dequantize_early(g, levels, scale, zero, node->type, 0);
+}
+
+/* ---- Integer products that are only scaled, as dynamic quantization writes them ---- */
+
+/* `factor` as a scale of the whole left operand, times a weight with one for each output. */
+static bool fi__split_scales(fi__value factor, fi__value *left, fi__value *right) {
+    factor = fi__view_base(factor);
+    if (!fi__is_map(factor, FI__MUL)) return false;
+    int side = factor->inputs[0]->is_weight;
+    *left = factor->inputs[side], *right = factor->inputs[1 - side];
+    return fi__is_single(*left) && (*right)->is_weight;
+}
+
+static fi__value fi__with_scale(fi__graph *g, const fi__levels *levels, fi__value scale) {
+    fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F32) : NULL;
+    return fi__dequantize(g, levels->stored, scale, zero, FI_F32);
+}
+
+/* As a float product of dequantized operands, which the other passes know. */
+static fi__value fi__scale_operands(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    fi__value cast = node->inputs[0], factor = node->inputs[1], left, right;
+    if (node->type != FI_F32 || !fi__is_map(cast, FI__CAST) || fi__broadcasts(node, cast))
+        return node;
+    fi__value sums = cast->inputs[0];
+    fi__value product = sums->primitive == FI__RESHAPE ? sums->inputs[0] : sums;
+    if (!fi__is_matrix_work(product) || product->type != FI_I32 || !fi__has_one_use(r, cast) ||
+        !fi__has_one_use(r, sums) || !fi__has_one_use(r, product) ||
+        !fi__split_scales(factor, &left, &right))
+        return node;
+    bool is_conv = product->primitive == FI__CONV;
+    int outputs = is_conv ? 1 : 2, own_outputs = is_conv ? 1 : fi__rank(node) - 1;
+    bool is_by_output = fi__surely_equal(fi__count(right), fi__count(factor)) &&
+                        (fi__is_single(factor) ||
+                         (factor->primitive != FI__VIEW && (!is_conv || sums == product) &&
+                          fi__surely_equal(fi__count(factor), fi__dim(factor, own_outputs)) &&
+                          fi__surely_equal(fi__count(factor), fi__dim(product, outputs))));
+    const fi__origin *origin = fi__join_origins(g->job, cast->origin, product->origin);
+    fi__levels a, b;
+    if (!is_by_output || !fi__match_levels(g, product->inputs[0], &a, &origin) ||
+        !fi__match_levels(g, product->inputs[1], &b, &origin))
+        return node;
+    const fi__origin *own = g->origin;
+    g->origin = NULL; /* its siblings share the left operand */
+    right = fi__along(g, right, is_conv ? 0 : 2, fi__rank(product));
+    fi__value inputs[] = {fi__with_scale(g, &a, fi__reshape_to(g, left, 0, NULL)), NULL};
+    inputs[1] = fi__with_scale(g, &b, right);
+    origin = fi__join_origins(g->job, origin, fi__view_base(factor)->origin);
+    g->origin = fi__join_origins(g->job, own, origin);
+    return fi__reshape(g, fi__retyped_clone(g, product, inputs, FI_F32), &node->shape);
+}
+
+fi__value fi__move_quantizers(fi__rewriter *r, fi__value node) {
+    if (fi__decodes_levels(node)) return fi__move_dequantize(r->g, node);
+    if (node->is_weight) return node;
+    if (fi__is_map(node, FI__MUL)) return fi__scale_operands(r, node);
+    return fi__is_map(node, FI__QUANTIZE) ? fi__move_quantize(r, node) : node;
+}
+#line 1 "src/passes/query_blocks.c"
+/* Attention that no kernel fuses stores its scores, which grow with the square of the length. Where
+   they are large it is computed for a block of queries at a time, so that memory stays linear. That
+   holds for any work on rows between two products. */
+
+
+enum {
+    FI__MOST_SCORE_BYTES = 256 << 20,
+    FI__SHARES_OF_THE_LIMIT = 16, /* the scores take one, at the most */
+    FI__FEWEST_BLOCK_QUERIES = 16,
+    FI__MOST_QUERY_BLOCKS = 1024,
+    FI__MOST_ROW_NODES = 64 /* keeps the pass linear */
+};
+
+typedef struct fi__row_node {
+    fi__value node;
+    int uses;        /* by the others, and by the last product */
+    bool has_scores; /* it is a product, or is computed from one */
+} fi__row_node;
+
+/* The nodes that compute each row of the weights from that row alone. Inputs come first. */
+typedef struct fi__row_work {
+    fi__size queries, keys;
+    fi__row_node nodes[FI__MOST_ROW_NODES];
+    int count, visits;
+} fi__row_work;
+
+static fi__size fi__from_last(fi__value x, int distance) {
+    return fi__rank(x) > distance ? fi__dim(x, fi__rank(x) - 1 - distance) : fi__fixed(1);
+}
+
+static bool fi__has_score_shape(const fi__row_work *w, fi__value x) {
+    return fi__surely_equal(fi__from_last(x, 1), w->queries) &&
+           (fi__surely_equal(fi__from_last(x, 0), w->keys) ||
+            fi__surely_is(fi__from_last(x, 0), 1));
+}
+
+static bool fi__works_on_rows(const fi__row_work *w, fi__value x) {
+    if (x->is_weight || !fi__has_score_shape(w, x)) return false;
+    switch (x->primitive) {
+    case FI__MAP: return true;
+    case FI__MATMUL: return x->input_count == 2 && !x->inputs[1]->is_weight;
+    case FI__RESHAPE: return fi__has_score_shape(w, x->inputs[0]);
+    case FI__REDUCE:
+        return x->as.reduce.axes == 1u << (fi__rank(x) - 1) && fi__has_score_shape(w, x->inputs[0]);
+    default: return false;
+    }
+}
+
+static int fi__row_node_of(const fi__row_work *w, fi__value x) {
+    for (int i = 0; i < w->count; i++)
+        if (w->nodes[i].node == x) return i;
+    return -1;
+}
+
+/* Counts a use of `x`, and returns whether it has scores. */
+static bool fi__trace_rows(fi__row_work *w, fi__value x) {
+    int at = fi__row_node_of(w, x);
+    if (at < 0) {
+        if (w->visits == FI__MOST_ROW_NODES || !fi__works_on_rows(w, x)) return false;
+        w->visits++;
+        fi__row_node found = {x, 0, x->primitive == FI__MATMUL};
+        for (int i = 0; x->primitive != FI__MATMUL && i < x->input_count; i++)
+            found.has_scores |= fi__trace_rows(w, x->inputs[i]);
+        w->nodes[at = w->count++] = found;
+    }
+    w->nodes[at].uses++;
+    return w->nodes[at].has_scores;
+}
+
+/* If they are, they must be stored whole anyway. */
+static bool fi__are_scores_used_elsewhere(const fi__rewriter *r, const fi__row_work *w) {
+    for (const fi__row_node *each = w->nodes; each < w->nodes + w->count; each++)
+        if (each->has_scores && each->node->id < r->uses.count &&
+            r->uses.items[each->node->id] > each->uses)
+            return true;
+    return false;
+}
+
+typedef struct fi__query_block {
+    fi__size first, count;
+    fi__value parts[FI__MOST_ROW_NODES]; /* of the nodes */
+} fi__query_block;
+
+static fi__value fi__rows_in_block(fi__graph *g, const fi__row_work *w,
+                                   const fi__query_block *block, fi__value x) {
+    int at = fi__row_node_of(w, x);
+    if (at >= 0) return block->parts[at];
+    if (fi__surely_is(fi__from_last(x, 1), 1)) return x; /* it is broadcast */
+    return fi__slice(g, x, fi__rank(x) - 2, block->first, block->count, 1);
+}
+
+static fi__value fi__node_in_block(fi__graph *g, const fi__row_work *w,
+                                   const fi__query_block *block, fi__value x) {
+    fi__value *inputs = FI__NEW(g->job, fi__value, FI__MAX(x->input_count, 3));
+    for (int i = 0; i < (x->primitive == FI__MATMUL ? 1 : x->input_count); i++)
+        inputs[i] = fi__rows_in_block(g, w, block, x->inputs[i]);
+    fi__shape shape = x->shape;
+    shape.dims[shape.rank - 2] = block->count;
+    g->origin = x->origin;
+    switch (x->primitive) {
+    case FI__MATMUL: return fi__matmul(g, inputs[0], x->inputs[1]);
+    case FI__RESHAPE: return fi__reshape(g, inputs[0], &shape);
+    case FI__REDUCE: return fi__reduce(g, x->as.reduce.op, inputs[0], x->as.reduce.axes);
+    default: return fi__same_map_of(g, x, inputs);
+    }
+}
+
+static int64_t fi__query_block_count(const fi__job *job, fi__value weights) {
+    int64_t room = FI__MOST_SCORE_BYTES;
+    size_t share = job->options->memory_limit / FI__SHARES_OF_THE_LIMIT;
+    if (share && share < (size_t)room) room = (int64_t)share;
+    int64_t most = FI__MIN(fi__least(fi__dim(weights, 1)) / FI__FEWEST_BLOCK_QUERIES,
+                           (int64_t)FI__MOST_QUERY_BLOCKS);
+    int64_t needed = fi__ceil_div(fi__most(fi__bytes(weights)), room);
+    return FI__MIN(needed, most);
+}
+
+fi__value fi__split_queries(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    if (node->primitive != FI__MATMUL || node->input_count != 2 || node->inputs[1]->is_weight)
+        return node;
+    fi__value weights = node->inputs[0];
+    int count = (int)fi__query_block_count(g->job, weights);
+    if (count < 2) return node;
+    fi__row_work w = FI__ZERO;
+    w.queries = fi__dim(weights, 1);
+    w.keys = fi__dim(weights, 2);
+    if (!fi__trace_rows(&w, weights) || fi__are_scores_used_elsewhere(r, &w)) return node;
+
+    fi__value *results = FI__NEW(g->job, fi__value, count);
+    const fi__size each = fi__size_over(w.queries, count);
+    for (int i = 0; i < count; i++) {
+        fi__query_block block = FI__ZERO;
+        block.first = fi__size_times(each, i);
+        block.count = i < count - 1 ? each : fi__size_sub(w.queries, block.first);
+        for (int at = 0; at < w.count; at++)
+            block.parts[at] = fi__node_in_block(g, &w, &block, w.nodes[at].node);
+        results[i] = fi__node_in_block(g, &w, &block, node);
+        fi__mark_step(g); /* so that each block is over before the next begins */
+    }
+    return fi__concat(g, results, count, 1);
 }
 #line 1 "src/passes/reductions.c"
 /* One block computes each result of a reduction, so a few long ones would leave most of the GPU
@@ -26218,6 +28582,230 @@ fi__graph *fi__rewrite(const fi__schedule *s, fi__rule *rule) {
     fi__renumber(r.g);
     return r.g;
 }
+#line 1 "src/passes/rounded_projections.c"
+/* A quantized file rounds attention's queries, keys and values, each to levels of its own. They
+   still merge into one product, whose epilogue takes its scales and zero points by column. */
+
+
+enum { FI__MOST_SIBLINGS = FI__VALUES + 1 };
+
+/* The way from one of attention's operands back to its product. */
+typedef struct fi__rounded_projection {
+    int operand;
+    fi__value matmul, result; /* attention reads a view of the result */
+    /* Biases, factors and round trips, the last first. Merging takes them from the end. */
+    fi__value steps[FI__MOST_MOVES];
+    int step_count;
+    fi__value rounding; /* the step that was taken last, if that is a round trip */
+    const fi__origin *origin;
+} fi__rounded_projection;
+
+typedef struct fi__projection_merger {
+    fi__graph *g;
+    fi__rounded_projection members[FI__MOST_SIBLINGS];
+    int count;
+} fi__projection_merger;
+
+/* ---- Matching ---- */
+
+static int64_t fi__columns_of(const fi__rounded_projection *p) {
+    return fi__most(fi__dim(p->matmul, 2));
+}
+
+static fi__value fi__bias_of(fi__value sum) { return sum->inputs[!sum->inputs[0]->is_weight]; }
+
+/* What `x` takes a step from, or NULL. */
+static fi__value fi__before_step(const fi__rewriter *r, fi__value x) {
+    if (fi__is_map(x, FI__ADD))
+        return fi__bias_of(x)->is_weight ? x->inputs[x->inputs[0]->is_weight] : NULL;
+    bool rounds = fi__is_round_trip(x) && fi__has_one_use(r, x->inputs[0]);
+    if (!rounds && !fi__is_map(x, FI__MUL) && !fi__is_map(x, FI__DIV)) return NULL;
+    for (int i = 1; i < x->input_count; i++)
+        if (!fi__is_uniform(x->inputs[i], NULL)) return NULL;
+    return rounds ? x->inputs[0]->inputs[0] : x->inputs[0];
+}
+
+static bool fi__steps_go_by_column(const fi__rounded_projection *p) {
+    fi__size columns = fi__dim(p->matmul, 2);
+    for (int i = 0; i < p->step_count; i++) {
+        fi__value step = p->steps[i];
+        if (!fi__surely_equal(fi__count(step), fi__count(p->matmul))) return false;
+        if (fi__is_map(step, FI__ADD) &&
+            !(fi__surely_equal(fi__count(fi__bias_of(step)), columns) &&
+              fi__surely_equal(fi__dim(fi__bias_of(step), fi__rank(step) - 1), columns)))
+            return false;
+    }
+    return true;
+}
+
+static bool fi__match_rounded_projection(const fi__rewriter *r, fi__value x,
+                                         fi__rounded_projection *p) {
+    for (int moves = 0; fi__is_view(x); x = x->inputs[0])
+        if (!fi__has_one_use(r, x) || moves++ > FI__MOST_MOVES) return false;
+    bool rounds = false;
+    for (p->result = x; x && fi__has_one_use(r, x) && x->partition == r->g->partition;) {
+        p->origin = fi__join_origins(r->g->job, p->origin, x->origin);
+        if (fi__applies_weight(x)) {
+            p->matmul = x;
+            return rounds && x->type != FI_F64 && fi__is_fixed(fi__dim(x, 2)) &&
+                   fi__is_whole_vectors(fi__dim(x, 2)) && fi__steps_go_by_column(p);
+        }
+        if (p->step_count == FI__MOST_MOVES) break;
+        if (x->primitive != FI__RESHAPE) p->steps[p->step_count++] = x;
+        if (fi__is_round_trip(x)) {
+            rounds = true;
+            p->origin = fi__join_origins(r->g->job, p->origin, x->inputs[0]->origin);
+        }
+        x = x->primitive == FI__RESHAPE ? x->inputs[0] : fi__before_step(r, x);
+    }
+    return false;
+}
+
+/* Those that project the same input as the keys do. */
+static void fi__gather_projections(const fi__rewriter *r, fi__value attention,
+                                   fi__projection_merger *m) {
+    const int operands[FI__MOST_SIBLINGS] = {FI__QUERIES, FI__KEYS, FI__VALUES};
+    fi__rounded_projection keys = FI__ZERO;
+    if (!fi__match_rounded_projection(r, attention->inputs[FI__KEYS], &keys)) return;
+    for (int i = 0; i < FI__MOST_SIBLINGS; i++) {
+        fi__rounded_projection p = FI__ZERO;
+        p.operand = operands[i];
+        if (fi__match_rounded_projection(r, attention->inputs[p.operand], &p) &&
+            p.matmul->inputs[0] == keys.matmul->inputs[0])
+            m->members[m->count++] = p;
+    }
+}
+
+/* ---- Merging ---- */
+
+/* A number for each member's columns. Held once for each long run, it takes an epilogue one
+   register, and not one for each lane. */
+static fi__value fi__by_member(const fi__projection_merger *m, fi_type type,
+                               const double *numbers) {
+    fi__graph *g = m->g;
+    int64_t run = fi__columns_of(m->members), runs = 0;
+    bool are_same = true;
+    for (int i = 1; i < m->count; i++) {
+        run = fi__greatest_common_divisor(run, fi__columns_of(&m->members[i]));
+        are_same &= numbers[i] == numbers[0];
+    }
+    if (are_same) return fi__scalar(g, type, numbers[0]);
+    FI__ARRAY(float) table = FI__ZERO;
+    for (int i = 0; i < m->count; i++)
+        for (int64_t at = 0; at < fi__columns_of(&m->members[i]); at += run, runs++)
+            FI__PUSH(g->job, table, (float)numbers[i]);
+    fi__shape column = {2, {fi__fixed(runs), fi__fixed(1)}};
+    fi__shape all = {2, {fi__fixed(runs), fi__fixed(run)}}, row = {1, {fi__fixed(runs * run)}};
+    fi__value held = fi__cast(g, fi__literal(g, FI_F32, &column, table.items), type);
+    return fi__reshape(g, fi__broadcast(g, held, &all), &row);
+}
+
+static double fi__known_input(fi__value map, int which, double otherwise) {
+    fi__number number;
+    bool is_known = map && which < map->input_count && fi__is_uniform(map->inputs[which], &number);
+    return is_known ? number.real : otherwise;
+}
+
+/* The member's next step if it is `op`, or else NULL. */
+static fi__value fi__pop_step(fi__rounded_projection *p, fi__op op) {
+    if (!p->step_count || p->steps[p->step_count - 1]->as.op != op) return NULL;
+    fi__value step = p->steps[--p->step_count];
+    p->rounding = op == FI__DEQUANTIZE ? step : NULL;
+    return step;
+}
+
+/* A member that has no such step adds 0, or scales by 1. */
+static fi__value fi__merge_arithmetic(fi__projection_merger *m, fi__value x, fi__op op) {
+    fi__graph *g = m->g;
+    fi__value biases[FI__MOST_SIBLINGS] = {NULL};
+    double factors[FI__MOST_SIBLINGS] = {0};
+    for (int i = 0; i < m->count; i++) {
+        fi__value step = fi__pop_step(&m->members[i], op);
+        fi__shape row = {1, {fi__dim(m->members[i].matmul, 2)}};
+        if (op != FI__ADD) factors[i] = fi__known_input(step, 1, 1);
+        else if (step) biases[i] = fi__reshape(g, fi__bias_of(step), &row);
+        else biases[i] = fi__broadcast(g, fi__scalar(g, x->type, 0), &row);
+    }
+    return fi__binary(g, op, x,
+                      op == FI__ADD ? fi__concat(g, biases, m->count, 0)
+                                    : fi__by_member(m, x->type, factors));
+}
+
+/* A member that has just been rounded loses nothing by the same again. NULL if one has not, or if
+   their levels differ in more than signedness. */
+static fi__value fi__merge_roundings(fi__projection_merger *m, fi__value x) {
+    double scales[FI__MOST_SIBLINGS] = {0}, zeros[FI__MOST_SIBLINGS] = {0};
+    fi_type type = FI_NO_TYPE;
+    for (int i = 0; i < m->count; i++) {
+        fi__pop_step(&m->members[i], FI__DEQUANTIZE);
+        fi__value step = m->members[i].rounding;
+        if (!step) return NULL;
+        fi_type own = step->inputs[0]->type;
+        if (!i) type = own;
+        if (fi_type_size(own) > 1 ||
+            (own != type && !(fi__is_byte_integer(own) && fi__is_byte_integer(type))))
+            return NULL;
+        scales[i] = fi__known_input(step, FI__SCALE, 1);
+        zeros[i] = fi__known_input(step, FI__ZERO_POINT, 0) + fi__grid_of(type)->lowest -
+                   fi__grid_of(own)->lowest;
+    }
+    fi__value scale = fi__by_member(m, x->type, scales), zero = fi__by_member(m, x->type, zeros);
+    return fi__dequantize(m->g, fi__quantize(m->g, x, scale, zero, type), scale, zero, x->type);
+}
+
+/* The step to take next. A rounding waits until it is that of all. NULL at the end. */
+static fi__value fi__next_step(const fi__projection_merger *m) {
+    fi__value next = NULL;
+    for (const fi__rounded_projection *p = m->members; p < m->members + m->count; p++)
+        if (p->step_count && (!next || fi__is_map(next, FI__DEQUANTIZE)))
+            next = p->steps[p->step_count - 1];
+    return next;
+}
+
+static fi__value fi__merged_result(fi__projection_merger *m) {
+    fi__graph *g = m->g;
+    fi__value weights[FI__MOST_SIBLINGS] = {NULL};
+    for (int i = 0; i < m->count; i++) weights[i] = m->members[i].matmul->inputs[1];
+    fi__value x =
+        fi__matmul(g, m->members[0].matmul->inputs[0], fi__concat(g, weights, m->count, 2));
+    for (fi__value step; x && (step = fi__next_step(m));)
+        x = fi__is_map(step, FI__DEQUANTIZE) ? fi__merge_roundings(m, x)
+                                             : fi__merge_arithmetic(m, x, step->as.op);
+    return x;
+}
+
+/* The views that lead from `base` to `view`, of `x` instead. */
+static fi__value fi__same_views_of(fi__graph *g, fi__value view, fi__value base, fi__value x) {
+    if (view == base) return fi__reshape(g, x, &base->shape);
+    x = fi__same_views_of(g, view->inputs[0], base, x);
+    g->origin = view->origin;
+    return fi__same_view_of(g, view, x);
+}
+
+fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
+    if (node->primitive != FI__ATTENTION) return node;
+    fi__graph *g = r->g;
+    fi__projection_merger m = FI__ZERO;
+    m.g = g;
+    fi__gather_projections(r, node, &m);
+    if (m.count < 2) return node;
+    const fi__origin *own = g->origin;
+    g->origin = NULL;
+    for (int i = 0; i < m.count; i++)
+        g->origin = fi__join_origins(g->job, g->origin, m.members[i].origin);
+    fi__value merged = fi__merged_result(&m);
+    fi__value *inputs =
+        FI__COPY(g->job, &g->job->scratch, fi__value, node->inputs, node->input_count);
+    int64_t start = 0;
+    for (const fi__rounded_projection *p = m.members; merged && p < m.members + m.count; p++) {
+        g->origin = NULL; /* the product has it */
+        fi__value part = fi__fixed_slice(g, merged, 2, start, fi__columns_of(p));
+        inputs[p->operand] = fi__same_views_of(g, inputs[p->operand], p->result, part);
+        start += fi__columns_of(p);
+    }
+    g->origin = own;
+    return merged ? fi__clone(g, node, inputs) : node;
+}
 #line 1 "src/passes/short_maps.c"
 /* Horizontal fusion of groups: short maps of any shapes share a launch, as the rotations of queries
    and keys and the append of values do. One moves up to another if all that it reads is ready. */
@@ -26293,10 +28881,10 @@ void fi__merge_short_maps(fi__schedule *s) {
 enum { FI__LEAST_CAPACITY = 512 };
 
 /* A power of two, so that growing copies each row twice at most, and strides are plain numbers. */
-static int64_t fi__capacity_for(fi__value x, int axis) {
+static int64_t fi__capacity_for(fi__value x, int axis, int spare) {
     int64_t capacity = FI__LEAST_CAPACITY;
     if (axis < 0 || axis >= fi__rank(x)) return 0;
-    while (fi__guard_above(fi__dim(x, axis), capacity)) capacity *= 2;
+    while (fi__guard_above(fi__dim(x, axis), capacity - spare)) capacity *= 2;
     return capacity;
 }
 
@@ -26330,7 +28918,9 @@ static void fi__place_next_state(fi__schedule *s, int state, const fi__output *o
     int axis = s->script->states[state].sequence;
     bool is_own = placement->slot == output->slot;
     if (fi__keeps_state(s->script, state, next)) return;
-    use->next_capacity = fi__capacity_for(next, axis);
+    /* A prompt leaves room for the first step, which would otherwise copy all of it. */
+    fi__value input = s->state_inputs[state];
+    use->next_capacity = fi__capacity_for(next, axis, !input || fi__is_empty(input));
     use->change = is_own && fi__can_write_in_place(s, state, next) ? FI__EXTENDED : FI__REPLACED;
     if (use->change == FI__EXTENDED) {
         use->capacity = use->next_capacity;
@@ -26357,7 +28947,7 @@ void fi__place_states(fi__schedule *s) {
     for (int i = 0; i < script->state_count; i++)
         if (s->state_inputs[i] && s->states[i].change != FI__EXTENDED)
             s->states[i].capacity =
-                fi__capacity_for(s->state_inputs[i], script->states[i].sequence);
+                fi__capacity_for(s->state_inputs[i], script->states[i].sequence, 0);
 }
 #line 1 "src/passes/strides.c"
 /* Trades a convolution's stride for channels, where that suits the tensor cores. Position
@@ -26601,6 +29191,14 @@ static fi__value fi__interleave(fi__rewriter *r, const fi__phases *phases, const
     return whole;
 }
 
+/* Sums of taps would no longer be levels. */
+static bool fi__multiplies_levels(fi__graph *g, fi__value conv) {
+    const fi__origin *origin = NULL;
+    fi__levels levels;
+    return fi__match_levels(g, conv->inputs[0], &levels, &origin) &&
+           fi__match_levels(g, conv->inputs[1], &levels, &origin);
+}
+
 static fi__value fi__split_convolution(fi__rewriter *r, fi__value conv) {
     const fi__conv_rule *rule = &conv->as.conv;
     fi__value x = conv->inputs[0], filter = conv->inputs[1];
@@ -26608,7 +29206,7 @@ static fi__value fi__split_convolution(fi__rewriter *r, fi__value conv) {
     bool is_plain = !rule->transposed && rule->groups == 1 && filter->is_weight &&
                     !fi__filter_mask(conv) && fi__is_float(conv->type) && !conv->is_constant;
     fi__value image = is_plain ? fi__unrepeated(r->g, x, &phases) : NULL;
-    if (!image) return conv;
+    if (!image || fi__multiplies_levels(r->g, conv)) return conv;
     fi__size pixels = fi__size_mul(fi__dim(image, 0), fi__stride_of(image, 1));
     if (fi__guess(pixels) < FI__FEWEST_PHASE_PIXELS) return conv;
     for (int i = 0; i < fi__rank(conv) - 2; i++)
@@ -26654,6 +29252,180 @@ fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node) {
     bool may_follow = r->notes.count && fi__is_own_map(node) && !fi__is_map_with(node, FI__RETYPES);
     return may_follow ? fi__map_phases(r, node) : node;
 }
+#line 1 "src/passes/zero_points.c"
+/* Takes zero points off after a product of bytes, in exact integers:
+       sum (a - za)(b - zb) = sum ab - za sum (b - zb) - zb sum a.
+   A convolution's sums go over the taps that meet its input, so the second term is smaller at the
+   borders. It comes from a short table, by how many taps miss at each end of each axis. */
+
+
+enum { FI__MOST_BORDER_CASES = 256 };
+
+typedef struct fi__borders {
+    int64_t taps[FI__MAX_SPATIAL];                           /* 0 for an axis that it lacks */
+    int64_t before[FI__MAX_SPATIAL], after[FI__MAX_SPATIAL]; /* 1 + the most taps that miss */
+    int64_t cases;                                           /* 0 if there are too many */
+} fi__borders;
+
+/* How far the window at position 0 reaches beyond the end of the input. */
+static fi__size fi__first_overhang(fi__value conv, int i) {
+    fi__size gaps = fi__size_plus(fi__dim(conv->inputs[1], 2 + i), -1);
+    fi__size reach = fi__size_plus(fi__size_times(gaps, conv->as.conv.dilation[i]), 1);
+    return fi__size_sub(reach, fi__size_add(conv->as.conv.pad[i], fi__dim(conv->inputs[0], 2 + i)));
+}
+
+static fi__size fi__last_overhang(fi__value conv, int i) {
+    fi__size gaps = fi__size_plus(fi__dim(conv, 2 + i), -1);
+    return fi__size_add(fi__first_overhang(conv, i), fi__size_times(gaps, conv->as.conv.stride[i]));
+}
+
+static int64_t fi__border_cases(fi__size overhang, int64_t dilation, int64_t taps) {
+    return 1 + FI__MIN(fi__ceil_div(FI__MAX(fi__most(overhang), 0), dilation), taps);
+}
+
+static fi__borders fi__borders_of(fi__value conv) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    fi__borders borders = FI__ZERO;
+    borders.cases = fi__is_fixed(fi__count(conv->inputs[1]));
+    for (int i = 0; i < fi__rank(conv) - 2; i++) {
+        fi__size overhang = fi__last_overhang(conv, i);
+        borders.taps[i] = fi__most(fi__dim(conv->inputs[1], 2 + i));
+        borders.before[i] = fi__border_cases(rule->pad[i], rule->dilation[i], borders.taps[i]);
+        borders.after[i] = fi__border_cases(overhang, rule->dilation[i], borders.taps[i]);
+        double cases = (double)borders.cases * (double)borders.before[i] * (double)borders.after[i];
+        borders.cases = cases > FI__MOST_BORDER_CASES ? 0 : (int64_t)cases;
+    }
+    return borders;
+}
+
+static bool fi__tap_meets(const fi__borders *borders, int64_t which, int64_t tap) {
+    for (int i = FI__MAX_SPATIAL - 1; i >= 0; i--) {
+        if (!borders->taps[i]) continue;
+        int64_t after = which % borders->after[i], own = tap % borders->taps[i];
+        int64_t before = which / borders->after[i] % borders->before[i];
+        if (own < before || own >= borders->taps[i] - after) return false;
+        which /= borders->after[i] * borders->before[i], tap /= borders->taps[i];
+    }
+    return true;
+}
+
+/* int32 [cases, 1, taps]: 1 for each tap that meets the input. */
+static fi__value fi__meeting_taps(fi__graph *g, const fi__borders *borders, int64_t all_taps) {
+    int32_t *meets = FI__NEW(g->job, int32_t, borders->cases * all_taps);
+    for (int64_t at = 0; at < borders->cases * all_taps; at++)
+        meets[at] = fi__tap_meets(borders, at / all_taps, at % all_taps);
+    const int64_t dims[] = {borders->cases, 1, all_taps};
+    fi__shape shape = fi__fixed_shape(g->job, 3, dims);
+    return fi__literal(g, FI_I32, &shape, meets);
+}
+
+/* `which` with a further digit: the taps that miss where a window overhangs so far. */
+static fi__value fi__with_missed_taps(fi__graph *g, fi__value which, fi__value overhang,
+                                      int64_t dilation, int64_t cases) {
+    if (cases == 1) return which;
+    fi__value missed = fi__over(g, fi__plus(g, overhang, (double)(dilation - 1)), (double)dilation);
+    missed = fi__clamp(g, missed, 0, (double)(cases - 1));
+    return which ? fi__add(g, fi__times(g, which, (double)cases), missed) : missed;
+}
+
+/* The row of the table for each position of the result. */
+static fi__value fi__border_case(fi__graph *g, fi__value conv, const fi__borders *borders) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    fi__value which = NULL;
+    for (int i = 0; i < fi__rank(conv) - 2; i++) {
+        fi__value travel = fi__iota_along(g, FI_I32, fi__dim(conv, 2 + i), 2 + i, fi__rank(conv));
+        travel = fi__times(g, travel, (double)rule->stride[i]);
+        fi__value before = fi__plus_size(g, fi__neg(g, travel), rule->pad[i]);
+        fi__value after = fi__plus_size(g, travel, fi__first_overhang(conv, i));
+        which = fi__with_missed_taps(g, which, before, rule->dilation[i], borders->before[i]);
+        which = fi__with_missed_taps(g, which, after, rule->dilation[i], borders->after[i]);
+    }
+    return which ? fi__clamp_to_axis(g, which, fi__fixed(borders->cases)) : NULL;
+}
+
+/* `factor` times the sums of `steps`, a filter, over the taps that meet the input. */
+static fi__value fi__filter_sums(fi__graph *g, fi__value conv, fi__value steps, fi__value factor,
+                                 const fi__borders *borders) {
+    int rank = fi__rank(conv);
+    if (borders->cases <= 1) {
+        fi__value sums = fi__sum_over(g, steps, fi__axes_from(1, rank));
+        return fi__mul(g, fi__along(g, sums, 1, rank), factor);
+    }
+    fi__size dims[] = {fi__fixed(1), fi__dim(steps, 0), fi__span(&steps->shape, 2, rank)};
+    fi__value by_tap = fi__reshape_to(g, fi__sum_over(g, steps, 1u << 1), 3, dims);
+    fi__value meets = fi__meeting_taps(g, borders, fi__most(dims[2]));
+    fi__value table = fi__sum_over(g, fi__mul(g, by_tap, meets), 1u << 2);
+    fi__shape shape = conv->shape;
+    for (int axis = 2; axis < rank; axis++) shape.dims[axis] = fi__fixed(1);
+    shape.dims[0] = fi__fixed(borders->cases);
+    table = fi__mul(g, fi__reshape(g, table, &shape), factor);
+    return fi__gather(g, table, fi__border_case(g, conv, borders), 0);
+}
+
+/* Of the levels in each window, for each output of its group. */
+static fi__value fi__window_sums(fi__graph *g, fi__value conv, fi__value levels) {
+    int rank = fi__rank(conv);
+    fi__size groups = fi__fixed(conv->as.conv.groups), repeats[FI_MAX_RANK];
+    fi__shape by_group = levels->shape;
+    by_group.dims[1] = groups;
+    fi__shape split = fi__with_axis(g->job, &by_group, 2, fi__dim(conv->inputs[1], 1));
+    fi__value sums = fi__sum_over(g, fi__cast(g, fi__reshape(g, levels, &split), FI_I32), 1u << 2);
+    sums = fi__reshape(g, sums, &by_group);
+    sums = fi__windows(g, sums, &conv->as.conv, conv->shape.dims + 2,
+                       conv->inputs[1]->shape.dims + 2, fi__scalar(g, FI_I32, 0));
+    unsigned taps = fi__axes_from(rank, fi__rank(sums));
+    sums = fi__drop_axes(g, fi__sum_over(g, sums, taps), taps);
+    if (conv->as.conv.groups == 1) return sums;
+    for (int axis = 0; axis < rank; axis++) repeats[axis] = fi__fixed(1);
+    repeats[1] = fi__size_div(fi__dim(conv, 1), groups);
+    return fi__repeat(g, sums, repeats, true);
+}
+
+/* The same convolution, of its input padded with zeros, whose level is the zero point. */
+static fi__value fi__conv_of_padded(fi__graph *g, fi__value conv, fi__levels *a) {
+    fi__conv_rule rule = conv->as.conv;
+    fi__size before[FI_MAX_RANK] = FI__ZERO, after[FI_MAX_RANK] = FI__ZERO;
+    for (int i = 0; i < fi__rank(conv) - 2; i++) {
+        after[2 + i] = fi__size_max(fi__last_overhang(conv, i), fi__fixed(0));
+        before[2 + i] = rule.pad[i];
+        rule.pad[i] = fi__fixed(0);
+    }
+    a->stored =
+        fi__pad(g, a->stored, before, after, fi__cast_parameter(g, a->zero, a->stored->type));
+    fi__value x = fi__pad(g, conv->inputs[0], before, after, fi__scalar(g, conv->type, 0));
+    return fi__conv(g, x, conv->inputs[1], &rule, conv->shape.dims + 2);
+}
+
+/* The last term. */
+static fi__value fi__input_sums(fi__graph *g, fi__value product, fi__value levels, fi__value zero) {
+    bool is_conv = product->primitive == FI__CONV;
+    fi__value sums = is_conv ? fi__window_sums(g, product, levels)
+                             : fi__sum_over(g, fi__cast(g, levels, FI_I32), 1u << 2);
+    return fi__mul(g, sums, is_conv ? fi__along(g, zero, 1, fi__rank(product)) : zero);
+}
+
+fi__value fi__sum_steps(fi__graph *g, fi__value product, fi__levels a, fi__levels b) {
+    bool is_conv = product->primitive == FI__CONV;
+    fi__borders borders = FI__ZERO;
+    if (a.zero) a.zero = fi__cast_parameter(g, a.zero, FI_I32);
+    if (b.zero) b.zero = fi__cast_parameter(g, b.zero, FI_I32);
+    if (is_conv && a.zero) {
+        borders = fi__borders_of(product);
+        if (!borders.cases) product = fi__conv_of_padded(g, product, &a);
+    }
+    fi__value of_input = b.zero ? fi__input_sums(g, product, a.stored, b.zero) : NULL;
+    /* What follows two anchors is the epilogue of the later, which must be the product. */
+    fi__mark_step(g);
+    fi__value sums = fi__narrow_product(g, product, a.stored, b.stored);
+    if (a.zero) {
+        fi__value steps = fi__cast(g, b.stored, FI_I32);
+        if (b.zero) steps = fi__sub(g, steps, b.zero);
+        fi__value of_weight = is_conv ? fi__filter_sums(g, product, steps, a.zero, &borders)
+                                      : fi__mul(g, fi__sum_over(g, steps, 1u << 1), a.zero);
+        sums = fi__sub(g, sums, of_weight);
+    }
+    return of_input ? fi__sub(g, sums, of_input) : sums;
+}
 #line 1 "src/codegen/evaluate.c"
 /* From graph values to the expressions of a program. */
 #line 1 "src/codegen/program.h"
@@ -26667,6 +29439,7 @@ fi__value fi__split_upsampled_conv(fi__rewriter *r, fi__value node) {
 /* Where stored values lie. Buffers get their addresses only when a plan is finished. */
 #ifndef FI__MEMREFS_H
 #define FI__MEMREFS_H
+
 
 
 
@@ -26690,7 +29463,7 @@ typedef struct fi__buffer {
     int slot;
     bool holds_counters;               /* which must be zeros; see fi__arrival_counters */
     fi__key key;                       /* of a weight: its expression, type and layout */
-    const void *contents;              /* on the host, if it is filled by copying */
+    fi__blob contents;                 /* on the host, if it is filled by copying */
     const fi__origin *origin;          /* the ONNX nodes that were computed into a weight */
     struct fi__assignment *assignment; /* for the plan to fill in */
 } fi__buffer;
@@ -26770,7 +29543,9 @@ typedef enum fi__form {
        epilogue has no team: it takes operand 2, and adds up the steps only if that is NaN. */
     FI__TOTAL,
     FI__LOAD, /* element operand 0 + `number` of `memref`, or 0 unless operand 1 holds */
-    FI__STORE /* the same place and condition; operand 2 is the value */
+    /* The same place and condition; operand 2 is the value. If `op` is MAX, that only joins the
+       thread's extremes, which go to `memref` when it ends. */
+    FI__STORE
 } fi__form;
 
 /* An expression is computed in the earliest phase that it can be. Odd phases are loops. */
@@ -26884,6 +29659,7 @@ FI__LIB fi__coordinates fi__walk_to(fi__program *p, const fi__walk *walk, fi__in
 
 /* ---- evaluate.c ---- */
 
+/* MUL, as in the terms of a product, also takes 8-bit floats. */
 FI__LIB fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b,
                              fi__expr c);
 FI__LIB fi__expr fi__both(fi__program *p, fi__expr a, fi__expr b);
@@ -26900,6 +29676,9 @@ FI__LIB fi__expr fi__load(fi__program *p, const fi__memref *memref, const fi__co
                           fi__expr condition);
 FI__LIB void fi__store(fi__program *p, const fi__memref *memref, const fi__coordinates *place,
                        fi__expr value);
+/* Makes `value` count in the EXTREMES at `memref`, wherever it is stored. A program has only one.
+ */
+FI__LIB void fi__join_extremes(fi__program *p, const fi__memref *memref, fi__expr value);
 /* Where `user`, at `place`, reads an input that broadcasts. */
 FI__LIB fi__coordinates fi__broadcast_place(fi__value input, fi__value user,
                                             const fi__coordinates *place);
@@ -26914,6 +29693,11 @@ FI__LIB fi__index fi__evaluate_index(fi__program *p, fi__value user, const fi__c
 /* Finds where `value` already lies, if it is stored or is a strided view of what is. */
 FI__LIB bool fi__find_alias(fi__memrefs *memrefs, fi__value value, fi__memref *alias);
 
+/* ---- packed.c ---- */
+
+FI__LIB fi__expr fi__evaluate_packed(fi__program *p, fi__value packed, const fi__coordinates *place,
+                                     fi__expr condition);
+
 /* ---- update_slice.c ---- */
 
 FI__LIB fi__expr fi__evaluate_update(fi__program *p, fi__value node, const fi__coordinates *place,
@@ -26926,6 +29710,8 @@ FI__LIB void fi__update_in_place(fi__program *p, const fi__memref *memref, fi__v
 #endif
 #line 3 "src/codegen/evaluate.c"
 
+
+
 static fi__expression fi__draft_op(fi__op op, fi_type type, const fi__expr *operands) {
     fi__expression draft = FI__ZERO;
     draft.form = FI__COMPUTE;
@@ -26937,7 +29723,10 @@ static fi__expression fi__draft_op(fi__op op, fi_type type, const fi__expr *oper
 
 fi__expr fi__compute(fi__program *p, fi__op op, fi_type type, fi__expr a, fi__expr b, fi__expr c) {
     if (op == FI__WHERE && !a) return b;
-    const fi__expr operands[] = {a, b, c};
+    fi__expr operands[] = {a, b, c};
+    for (int i = 0; op == FI__MUL && i < 2; i++)
+        if (fi__is_code(operands[i]->type))
+            operands[i] = fi__compute(p, FI__DEQUANTIZE, type, operands[i], NULL, NULL);
     fi__expression draft = fi__draft_op(op, type, operands);
     return fi__express(p, &draft);
 }
@@ -27031,6 +29820,17 @@ void fi__store(fi__program *p, const fi__memref *memref, const fi__coordinates *
     fi__access(p, memref, place, p->is_wanted, value);
 }
 
+void fi__join_extremes(fi__program *p, const fi__memref *memref, fi__expr value) {
+    const fi__index first = FI__ZERO;
+    const fi__expr operands[] = {fi__index_value(p, first), p->is_wanted, value};
+    fi__expression draft = fi__draft_op(FI__MAX, memref->type, operands);
+    draft.form = FI__STORE;
+    draft.memref = memref;
+    draft.number = memref->offset;
+    fi__express(p, &draft);
+    p->origin = fi__join_origins(p->job, p->origin, memref->value->origin);
+}
+
 /* Where the input of a view or reshape is read. */
 static fi__coordinates fi__look_through(fi__program *p, fi__value view,
                                         const fi__coordinates *place) {
@@ -27053,6 +29853,12 @@ fi__coordinates fi__broadcast_place(fi__value input, fi__value user, const fi__c
     return source;
 }
 
+/* It only holds the place before a zero point, and as an argument would cost a multiplication. */
+static bool fi__has_unit_scale(fi__value map) {
+    return fi__is_linear_map(map) && map->input_count > FI__ZERO_POINT &&
+           map->inputs[FI__SCALE]->type != FI_F64 && fi__is_filled_with(map->inputs[FI__SCALE], 1);
+}
+
 static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordinates *place,
                                  fi__expr condition) {
     fi__expr operands[3] = {NULL, NULL, NULL};
@@ -27067,8 +29873,11 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
         }
     }
     if (map->is_unrounded) return operands[0];
+    bool is_unscaled = fi__has_unit_scale(map);
+    if (is_unscaled)
+        operands[FI__SCALE] = fi__named_value(p, "1.0f", FI_F32, FI__BEFORE_ANCHOR, false);
     fi__expression draft = fi__draft_op(map->as.op, map->type, operands);
-    draft.number = fi__fixed(map->is_rough);
+    draft.number = fi__fixed(map->is_rough && !is_unscaled);
     if (map->custom) draft.name = map->custom->body;
     return fi__express(p, &draft);
 }
@@ -27165,6 +29974,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
                            fi__evaluate(p, value->inputs[1], place, NULL));
     case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
     case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
+    case FI__PACKED: return fi__evaluate_packed(p, value, place, condition);
     case FI__UPDATE_SLICE: return fi__evaluate_update(p, value, place, condition);
     default:
         fi__fail(p->job, FI_ERROR_INTERNAL, "%s is read before it is stored",
@@ -27973,7 +30783,7 @@ fi__memref fi__new_memref(fi__job *job, fi__value value, fi_type type, int inner
     if (fi__rank(value)) {
         memref.strides[inner] = stride;
         stride = fi__size_round_up(fi__dim(value, inner),
-                                   memref.owns_padding ? FI__CHANNEL_ALIGNMENT : 1);
+                                   memref.owns_padding ? fi__channel_alignment(type) : 1);
     }
     for (int axis = fi__rank(value) - 1; axis >= 0; axis--) {
         if (axis == inner) continue;
@@ -28018,9 +30828,12 @@ const fi__memref *fi__memref_of(fi__memrefs *memrefs, fi__value value) {
     const fi__memref *known = (const fi__memref *)fi__table_get(&memrefs->by_value, value->key);
     if (known || !fi__is_supplied(value)) return known;
     fi__memref memref = fi__new_memref(memrefs->job, value, value->type, fi__rank(value) - 1);
-    memref.buffer->contents = value->data;
-    if (value->primitive == FI__INPUT)
+    if (value->primitive == FI__INPUT) {
         memref.buffer->storage = FI__IN_SLOT, memref.buffer->slot = value->as.slot;
+    } else {
+        fi__blob contents = {value->data, (size_t)fi__actual(memref.buffer->bytes)};
+        memref.buffer->contents = contents;
+    }
     fi__set_memref(memrefs, value, &memref);
     return fi__memref_of(memrefs, value);
 }
@@ -28030,8 +30843,47 @@ void fi__set_memref(fi__memrefs *memrefs, fi__value value, const fi__memref *mem
     fi__table_put(job, &job->scratch, &memrefs->by_value, value->key,
                   FI__COPY(job, &job->scratch, fi__memref, memref, 1));
 }
+#line 1 "src/codegen/packed.c"
+/* One element of a packed weight, decoded where it is read. */
+
+
+static fi__expr fi__code_at(fi__program *p, fi__value packed, const fi__coordinates *place,
+                            fi__expr condition) {
+    int bits = packed->as.packing.bits;
+    fi__coordinates source = *place;
+    fi__index within, none = FI__ZERO;
+    source.at[1] = fi__divide(p, place->at[1], fi__fixed(8 / bits), &within);
+    fi__expr byte = fi__evaluate(p, packed->inputs[FI__PACKED_CODES], &source, condition);
+    if (bits == 8) return byte;
+    fi__expr shift = fi__index_value(p, fi__add_times(p, none, within, bits));
+    shift = fi__compute(p, FI__CAST, FI_U8, shift, NULL, NULL);
+    byte = fi__compute(p, FI__SHIFT_RIGHT, FI_U8, byte, shift, NULL);
+    fi__expr mask = fi__immediate(p, FI_U8, fi__integer((1 << bits) - 1), 0);
+    return fi__compute(p, FI__AND, FI_U8, byte, mask, NULL);
+}
+
+fi__expr fi__evaluate_packed(fi__program *p, fi__value packed, const fi__coordinates *place,
+                             fi__expr condition) {
+    fi_type type = packed->type == FI_F64 ? FI_F64 : FI_F32;
+    fi__expr level = fi__code_at(p, packed, place, condition);
+    fi__coordinates block = *place, entry = FI__ZERO;
+    fi__index within;
+    if (packed->input_count > FI__PACKED_CODEBOOK) {
+        fi__value codebook = packed->inputs[FI__PACKED_CODEBOOK];
+        entry.at[0] = fi__clamp_below(p, fi__index_of(p, level), fi__count(codebook));
+        level = fi__evaluate(p, codebook, &entry, condition);
+    }
+    block.at[1] = fi__divide(p, place->at[1], fi__fixed(packed->as.packing.block), &within);
+    fi__expr zero = fi__evaluate(p, packed->inputs[FI__PACKED_ZEROS], &block, condition);
+    fi__expr scale = fi__evaluate(p, packed->inputs[FI__PACKED_SCALES], &block, condition);
+    level = fi__compute(p, FI__DEQUANTIZE, type, level, NULL, NULL);
+    zero = fi__compute(p, FI__DEQUANTIZE, type, zero, NULL, NULL);
+    level = fi__compute(p, FI__SUB, type, level, zero, NULL);
+    return fi__compute(p, FI__MUL, packed->type, level, scale, NULL);
+}
 #line 1 "src/codegen/source.c"
 /* From a completed descriptor to CUDA text. */
+
 
 
 
@@ -28062,12 +30914,23 @@ static void fi__put_int(fi__writer *w, int64_t number) {
     fi__append_integer(w->d->program->job, &w->text, "", number);
 }
 
-static void fi__put_reference(fi__writer *w, fi__expr e) {
+/* Its variable is a Level, whose rounding waits for its use; see kernels/quantize.cuh. */
+static bool fi__is_level(fi__expr e) {
+    return e && e->form == FI__COMPUTE && e->op == FI__QUANTIZE;
+}
+
+static void fi__put_variable(fi__writer *w, fi__expr e) {
     if (!e || e->form == FI__NAMED) fi__put_string(w, e ? e->name : "true");
     else fi__append(w->d->program->job, &w->text, "v%d%s", e->label, e->varies ? "[l]" : "");
 }
 
-/* In `pattern`, @ takes a string, ~ an int and $ an expression, and ? is the next argument. */
+static void fi__put_reference(fi__writer *w, fi__expr e) {
+    fi__put_variable(w, e);
+    if (fi__is_level(e)) fi__put_string(w, ".stored()");
+}
+
+/* In `pattern`, @ takes a string, ~ an int, $ an expression and ^ only its variable, and ? is the
+   next argument. */
 static void fi__put(fi__writer *w, const char *pattern, ...) {
     va_list arguments;
     va_start(arguments, pattern);
@@ -28075,6 +30938,7 @@ static void fi__put(fi__writer *w, const char *pattern, ...) {
         if (*pattern == '@') fi__put_string(w, va_arg(arguments, const char *));
         else if (*pattern == '~') fi__put_int(w, va_arg(arguments, int));
         else if (*pattern == '$') fi__put_reference(w, va_arg(arguments, fi__expr));
+        else if (*pattern == '^') fi__put_variable(w, va_arg(arguments, fi__expr));
         else if (*pattern == '?') fi__put(w, "a.k~", w->next_field++);
         else fi__put_character(w, *pattern);
     }
@@ -28096,8 +30960,8 @@ static const char *fi__cast_pattern(fi_type type, fi_type from) {
     return type == FI_I32 || fi_type_size(type) < 4 ? "@(i32($))" : "@(i64($))";
 }
 
-/* `$` is the next operand, `#` the suffix of float functions, `@` the type, and `F` that of the
-   first operand. */
+/* `$` is the next operand and `A` all of them, `#` the suffix of float functions, `@` the type, `F`
+   that of the first operand, and `G` the grid of whichever of those two is quantized. */
 static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *operands,
                                   bool is_rough) {
 #define FI__OP_PATTERN(name, takes, real, cuda, traits) cuda,
@@ -28111,11 +30975,21 @@ static const char *fi__op_pattern(fi__op op, fi_type type, const fi__expr *opera
     case FI__EXP: return is_rough ? "__expf($)" : usual[op];
     case FI__TANH: return is_rough ? "rough_tanh($)" : usual[op];
     case FI__ERF: return is_rough ? "rough_erf($)" : usual[op];
+    case FI__QUANTIZE: return is_rough ? "rough_quantize<G>(A)" : usual[op];
     case FI__DIV:
         if (!is_rough) return is_float ? usual[op] : "quotient($, $)";
         return operands[1]->form == FI__IMMEDIATE ? "$ * __fdividef(1.0f, $)" : "__fdividef($, $)";
     default: return usual[op];
     }
+}
+
+static void fi__put_operands(fi__writer *w, const fi__expr *operands, bool takes_levels) {
+    for (int i = 0; i < 3 && operands[i]; i++)
+        fi__put(w, takes_levels ? "@^" : "@$", i ? ", " : "", operands[i]);
+}
+
+static void fi__put_grid(fi__writer *w, fi_type type) {
+    fi__put(w, "grid::@", fi__grid_of(type) ? fi_type_name(type) : "none");
 }
 
 static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *operands,
@@ -28124,6 +30998,8 @@ static void fi__put_op(fi__writer *w, fi__op op, fi_type type, const fi__expr *o
     if (fi__is_half(from) && fi_type_size(type) > 2) from = FI_F32; /* only stored as a half */
     for (const char *c = fi__op_pattern(op, type, operands, is_rough); *c; c++) {
         if (*c == '$') fi__put_reference(w, *operands++);
+        else if (*c == 'A') fi__put_operands(w, operands, op == FI__DEQUANTIZE);
+        else if (*c == 'G') fi__put_grid(w, op == FI__QUANTIZE ? type : from);
         else if (*c == '#') fi__put_string(w, type == FI_F64 ? "" : "f");
         else if (*c == '@') fi__put_string(w, fi__stored_type(type));
         else if (*c == 'F') fi__put_string(w, fi__stored_type(from));
@@ -28136,7 +31012,7 @@ static void fi__put_custom(fi__writer *w, fi__expr e) {
     for (int i = 0; i < 3 && e->operands[i]; i++)
         fi__put(w, "@@ x~", i ? ", " : "", fi__register_type(e->operands[i]->type), i);
     fi__put(w, ") -> @ { @ }(", fi__register_type(e->type), e->name);
-    for (int i = 0; i < 3 && e->operands[i]; i++) fi__put(w, "@$", i ? ", " : "", e->operands[i]);
+    fi__put_operands(w, e->operands, false);
     fi__put(w, ")");
 }
 
@@ -28168,15 +31044,26 @@ static void fi__put_access(fi__writer *w, fi__expr e) {
     if (is_store && w->d->store_op != FI__REPLACE)
         fi__put(w, "update<@, Update::@>(", type, fi__describe_op(w->d->store_op)->name);
     else
-        fi__put(w, "@@<@@>(", is_store ? "store" : "load", e->is_vector ? "_lanes" : "", type,
-                is_constant && !is_store ? ", CONSTANT" : "");
+        fi__put(w, "@@<@@>(", is_store ? "store" : "load",
+                !e->is_vector                  ? ""
+                : fi__is_level(e->operands[2]) ? "_levels"
+                                               : "_lanes",
+                type, is_constant && !is_store ? ", CONSTANT" : "");
     fi__expr tail = fi__tail_of(w->d->program, e);
     fi__put(w, fi__is_in_shared(e) ? "shared + ?, $, $" : "?, $, $", e->operands[0],
             e->operands[1]);
     if (e->is_vector) fi__put(w, tail ? ", $" : ", LANES", tail);
     else if (tail) fi__put(w, " && l < $", tail);
-    if (is_store) fi__put(w, e->is_vector ? ", [&](int l) { return $; }" : ", $", e->operands[2]);
+    if (is_store) fi__put(w, e->is_vector ? ", [&](int l) { return ^; }" : ", $", e->operands[2]);
     fi__put(w, ")");
+}
+
+static bool fi__joins_extremes(fi__expr e) { return e->form == FI__STORE && e->op == FI__MAX; }
+
+static void fi__put_joining(fi__writer *w, fi__expr e) {
+    fi__expr tail = fi__tail_of(w->d->program, e);
+    fi__put(w, "extremes.join($, $", e->operands[2], e->operands[1]);
+    fi__put(w, tail ? " && l < $)" : ")", tail);
 }
 
 static void fi__put_value(fi__writer *w, fi__expr e) {
@@ -28196,7 +31083,7 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
         if (e->op == FI__CUSTOM) fi__put_custom(w, e);
         else fi__put_op(w, e->op, e->type, e->operands, fi__surely_is(e->number, 1));
         break;
-    default: fi__put_access(w, e); break;
+    default: (fi__joins_extremes(e) ? fi__put_joining : fi__put_access)(w, e); break;
     }
 }
 
@@ -28222,8 +31109,10 @@ static void fi__put_statement(fi__writer *w, fi__expr e, const char *indent) {
         fi__put(w, "    team.combine(total~, join~);\n", e->label, e->label);
     bool by_lane = e->varies && !e->is_vector;
     const char *type = fi__register_type(e->type);
+    if (fi__is_level(e))
+        type = fi__format(w->d->program->job, "Level<grid::%s>", fi_type_name(e->type));
     if (e->form == FI__STORE) fi__put(w, by_lane ? "@EACH_LANE(l) " : "@", indent);
-    else if (by_lane) fi__put(w, "@@ v~[LANES]; EACH_LANE(l) $ = ", indent, type, e->label, e);
+    else if (by_lane) fi__put(w, "@@ v~[LANES]; EACH_LANE(l) ^ = ", indent, type, e->label, e);
     else fi__put(w, "@const @ v~ = ", indent, e->is_vector ? "auto" : type, e->label);
     fi__put_value(w, e);
     fi__put(w, ";\n");
@@ -28242,6 +31131,19 @@ static void fi__put_phase(fi__writer *w, fi__phase phase, const char *indent, bo
 
 /* ---- Kernels ---- */
 
+static fi__expr fi__first_joining(const fi__program *p) {
+    FI__EACH (fi__expr, e, p->expressions)
+        if (fi__joins_extremes(*e)) return *e;
+    return NULL;
+}
+
+/* The end of a function that whole warps come to. */
+static void fi__close_function(fi__writer *w) {
+    fi__expr joining = fi__first_joining(w->d->program);
+    if (joining) fi__put(w, "    extremes.publish(a.k~);\n", joining->first_field);
+    fi__put(w, "}\n");
+}
+
 /* These kernels take little room, so the next may as well set itself up beside them, by
    programmatic dependent launch. */
 static void fi__open_kernel(fi__writer *w) {
@@ -28252,6 +31154,7 @@ static void fi__open_kernel(fi__writer *w) {
         FI__MAX(w->d->most_threads, FI__BLOCK_THREADS), w->d->name,
         w->d->reads_table ? "given" : "a");
     if (w->d->reads_table) fi__put(w, "    const Arguments a = resolved(given);\n");
+    if (fi__first_joining(w->d->program)) fi__put(w, "    Extremes extremes;\n");
 }
 
 /* The total of a map or an epilogue, if it has one. Its loop runs only where `is_allowed` holds. */
@@ -28285,12 +31188,13 @@ static void fi__put_map(fi__writer *w) {
     fi__put(w,
             "    const Index item = Index(blockIdx.x) * ~ + threadIdx.x;\n"
             "    await_earlier_kernels();\n"
-            "    if (item >= a.items) return;\n",
+            "    if (item < a.items) {\n",
             FI__BLOCK_THREADS);
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", false);
     fi__put_fallback(w, "true");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", false);
-    fi__put(w, "}\n");
+    fi__put(w, "    }\n");
+    fi__close_function(w);
 }
 
 static void fi__put_loop(fi__writer *w, fi__phase loop) {
@@ -28324,7 +31228,7 @@ static void fi__put_teamwork(fi__writer *w) {
         if (phase % 2) fi__put_loop(w, phase);
         else fi__put_phase(w, phase, "    ", false);
     }
-    fi__put(w, "}\n");
+    fi__close_function(w);
 }
 
 static void fi__put_reduce(fi__writer *w) {
@@ -28343,6 +31247,14 @@ static void fi__put_prologue(fi__writer *w) {
     w->d = whole;
 }
 
+/* That of the anchor's results, which a kernel names `total`. */
+static const char *fi__total_type(const fi__program *p) {
+    FI__EACH (fi__expr, e, p->expressions)
+        if ((*e)->form == FI__NAMED && fi__equal_strings((*e)->name, "total[l]"))
+            return fi__register_type((*e)->type);
+    return "float";
+}
+
 /* Loads are apart from the rest, so that the kernel can start them early. */
 static void fi__put_epilogue(fi__writer *w) {
     const fi__program *p = w->d->program;
@@ -28355,13 +31267,17 @@ static void fi__put_epilogue(fi__writer *w) {
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label && fi__is_fetched(*e))
             fi__put(w, "    fetched.v~ = v~;\n", (*e)->label, (*e)->label);
-    fi__put(w, "}\n\ntemplate <bool RECOMPUTES>\n"
-               "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
-               "const float (&total)[LANES]) {\n");
+    fi__put(w,
+            "}\n\ntemplate <bool RECOMPUTES>\n"
+            "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
+            "const @ *total, Extremes &extremes) {\n",
+            fi__total_type(p));
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
     fi__put_fallback(w, "RECOMPUTES");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
-    fi__put(w, "}\n\n#include \"@.cuh\"\n", w->d->name);
+    fi__put(w, "}\n\nDEVICE void publish(const Arguments &a, const Extremes &extremes) {\n");
+    fi__close_function(w);
+    fi__put(w, "\n#include \"@.cuh\"\n", w->d->name);
 }
 
 static void fi__put_field(fi__writer *w, const fi__field *field) {
@@ -28381,18 +31297,34 @@ static void fi__put_resolution(fi__writer *w) {
     fi__put(w, "    return a;\n}\n\n");
 }
 
+static bool fi__quantizes(const fi__program *p) {
+    for (int i = 0; p && i < p->expressions.count; i++) {
+        fi__expr e = p->expressions.items[i];
+        if (e->label && e->form == FI__COMPUTE &&
+            (e->op == FI__QUANTIZE || e->op == FI__DEQUANTIZE))
+            return true;
+    }
+    return false;
+}
+
+/* Programs hold 8-bit floats as bytes, but the tensor cores must be told which they are. */
+static const char *fi__defined_type(fi_type type) {
+    return type == FI_F8_E4M3FN ? "e4m3" : type == FI_F8_E5M2 ? "e5m2" : fi__stored_type(type);
+}
+
 static void fi__put_declarations(fi__writer *w) {
     const fi__kernel_desc *d = w->d;
     fi__put(w, "#include \"ptx.cuh\"\n\ntypedef @ Index;\nconstexpr int LANES = ~;\n",
             d->program->is_wide ? "i64" : "int", d->program->lanes);
     FI__EACH (fi__setting, setting, d->settings) {
         if (setting->type)
-            fi__put(w, "typedef @ @;\n", fi__stored_type(setting->type), setting->name);
+            fi__put(w, "typedef @ @;\n", fi__defined_type(setting->type), setting->name);
         else
             fi__put(w, setting->is_macro ? "#define @ ~\n" : "constexpr int @ = ~;\n",
                     setting->name, (int)setting->value);
     }
-    fi__put(w, "\n#include \"common.cuh\"\n\nstruct Arguments {\n");
+    bool quantizes = fi__quantizes(d->program) || fi__quantizes(d->prologue);
+    fi__put(w, "\n#include \"@.cuh\"\n\nstruct Arguments {\n", quantizes ? "quantize" : "common");
     FI__EACH (fi__field, field, d->fields) {
         fi__put(w, "    @ ", field->type);
         fi__put_field(w, field);
@@ -28624,8 +31556,8 @@ typedef struct fi__launch {
 
     const fi__origin *origin; /* only while planning */
     const char *tactic;
-    const char *boundary; /* a literal */
-    const char *label;    /* of its range in Nsight; NULL unless that is listening */
+    const char *boundary, *why_in_floats; /* literals; the second may be NULL */
+    const char *label; /* of its range in Nsight; NULL unless that is listening */
     const fi_candidate_info *candidates;
     int candidate_count;
     fi__work work;
@@ -28710,8 +31642,8 @@ void fi__keep_launch_sizes(fi__job *job, fi__recording *recording, fi__launch *l
 /* ---- Preparing ---- */
 
 static fi__key fi__gemm_key(fi__job *job, fi__gemm *gemm) {
-    const int form[] = {gemm->operand_type, gemm->result_type, gemm->allows_tf32, gemm->has_addend,
-                        gemm->has_bias,     gemm->has_relu,    gemm->choice};
+    const int form[] = {gemm->operand_type, gemm->right_type, gemm->result_type, gemm->allows_tf32,
+                        gemm->has_addend,   gemm->has_bias,   gemm->has_relu,    gemm->choice};
     fi__key key = fi__mix_bytes(0, form, sizeof form);
     for (int i = 0; i < FI__COUNT(gemm->layouts); i++)
         key = fi__mix(key + gemm->layouts[i].alignment, (uint64_t)gemm->layouts[i].is_transposed);
@@ -28769,8 +31701,9 @@ static void fi__encode_map(fi__job *job, const fi__device *device, const fi__ten
     void *base;
     memcpy(&base, argument, sizeof base);
     /* As TFLOAT32, TMA rounds what the tensor cores would truncate. */
-    int type = map->type == FI_F32 ? FI__CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                   : FI__CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    int type = map->type == FI_F32      ? FI__CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+               : fi__is_half(map->type) ? FI__CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                        : FI__CU_TENSOR_MAP_DATA_TYPE_UINT8;
     size_t row_bytes = map->box[0] * fi_type_size(map->type);
     int swizzle = row_bytes == 128  ? FI__CU_TENSOR_MAP_SWIZZLE_128B
                   : row_bytes == 64 ? FI__CU_TENSOR_MAP_SWIZZLE_64B
@@ -28924,6 +31857,7 @@ void fi__weigh_work(const fi__work *work, const fi__card *card, fi_launch_info *
 
 
 
+
 #line 1 "src/tactics/table.h"
 /* Every family of tactics. To add one, write its function in a file of its own and give it a row.
 
@@ -28945,18 +31879,22 @@ enum {
 
 /* clang-format off */
 #define FI__TACTICS(X) \
-    X("direct",           fi__propose_direct,       FI__PRODUCTS,   0,             "loops", false) \
-    X("gemm",             fi__propose_gemm,         FI__PRODUCTS,   0,             "BLAS",  true) \
-    X("gemv",             fi__propose_gemv,         FI__MATMULS,    0,             "gemv",  false) \
-    X("mma",              fi__propose_mma,          FI__PRODUCTS,   FI__HAS_MMA,   "tiles", false) \
-    X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles", false) \
-    X("attention.mma",    fi__propose_flash_mma,    FI__ATTENTIONS, FI__HAS_MMA,   "tiles", false) \
-    X("attention.wgmma",  fi__propose_flash_wgmma,  FI__ATTENTIONS, FI__HAS_WGMMA, "tiles", false) \
-    X("attention.decode", fi__propose_flash_decode, FI__ATTENTIONS, 0,             "loops", false)
+    X("direct",           fi__propose_direct,       FI__PRODUCTS,   0,             "loops",  false) \
+    X("gemm",             fi__propose_gemm,         FI__PRODUCTS,   0,             "BLAS",   true) \
+    X("gemv",              fi__propose_gemv,         FI__MATMULS,    0,             "gemv",   false) \
+    X("mma",              fi__propose_mma,          FI__PRODUCTS,   0,             "tiles",  false) \
+    X("fma",              fi__propose_fma,          FI__PRODUCTS,   0,             "fma",    false) \
+    X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles",  false) \
+    X("packed.mma",       fi__propose_packed_mma,   FI__MATMULS,    FI__HAS_MMA,   "packed", false) \
+    X("packed.wgmma",     fi__propose_packed_wgmma, FI__MATMULS,    FI__HAS_WGMMA, "packed", false) \
+    X("attention.mma",    fi__propose_flash_mma,    FI__ATTENTIONS, 0,             "tiles",  false) \
+    X("attention.fma",    fi__propose_flash_fma,    FI__ATTENTIONS, 0,             "tiles",  false) \
+    X("attention.wgmma",  fi__propose_flash_wgmma,  FI__ATTENTIONS, FI__HAS_WGMMA, "tiles",  false) \
+    X("attention.decode", fi__propose_flash_decode, FI__ATTENTIONS, 0,             "loops",  false)
 /* clang-format on */
 
 #endif
-#line 12 "src/tactics/tactics.h"
+#line 13 "src/tactics/tactics.h"
 
 typedef struct fi__lowering fi__lowering;
 typedef struct fi__candidate fi__candidate;
@@ -28980,8 +31918,9 @@ struct fi__candidate {
     fi__build *build;
     const void *variant; /* for `build` */
     const fi__tactic *tactic;
-    bool runs_prologue;      /* which otherwise has a launch of its own first */
-    bool reads_plain_weight; /* and packs no copy for itself */
+    bool runs_prologue;  /* which otherwise has a launch of its own first */
+    bool runs_gate;      /* and the same, last */
+    bool decodes_weight; /* the same, for one that is packed */
 };
 
 struct fi__choices {
@@ -29015,6 +31954,7 @@ struct fi__lowering {
     fi__table node_lists; /* see fi__list_nodes */
     fi__buffer *workspace;
     fi__memref counters; /* see fi__arrival_counters */
+    fi__memref extremes; /* see fi__place_extremes */
 };
 
 /* Takes a zeroed lowering with the fields before `launches` set, and returns those. */
@@ -29022,11 +31962,15 @@ FI__LIB fi__launches fi__lower(fi__lowering *l);
 
 /* ---- For proposing. From here on, each file calls only those above it. ---- */
 
+static inline unsigned fi__usable_features(const fi__lowering *l) {
+    return l->card->features & ~(l->job->options->portable ? (unsigned)FI__ONE_ARCHITECTURE : 0);
+}
+
 /* `name` starts with the tactic's family. The result is valid until the next is proposed. */
 static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
                                          double microseconds, fi__build *build,
                                          const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false};
+    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false, false};
     FI__PUSH(l->job, choices->candidates, candidate);
     return &choices->candidates.items[choices->candidates.count - 1];
 }
@@ -29040,8 +31984,13 @@ static inline const fi__candidate *fi__candidate_named(const fi__choices *choice
 
 /* That of its operands. Weights are computed once, so rounding theirs would gain nothing. */
 static inline fi_type fi__matrix_type(const fi__lowering *l, fi__value anchor) {
-    if (anchor->is_weight) return anchor->type;
-    return fi__operand_type(fi__precision_of(l->schedule, anchor), anchor->type);
+    fi_type type = anchor->inputs[0]->type;
+    return anchor->is_weight ? type : fi__operand_type(fi__precision_of(l->schedule, anchor), type);
+}
+
+/* That of its second, which can differ only in 8 bits. */
+static inline fi_type fi__right_type(const fi__lowering *l, fi__value anchor) {
+    return fi__has_byte_operands(anchor) ? anchor->inputs[1]->type : fi__matrix_type(l, anchor);
 }
 
 /* For a choice between kernels. A size that varies counts as long, so all its buckets take one. */
@@ -29085,6 +32034,8 @@ enum { FI__ARRIVAL_COUNTERS = 1024, FI__COUNTER_BYTES = FI__ARRIVAL_COUNTERS * s
 /* For `arrives_last` in ptx.cuh. All launches share them: the table's writer zeroes them, and each
    kernel leaves them so. */
 FI__LIB const fi__memref *fi__arrival_counters(fi__lowering *l);
+/* Gives all EXTREMES their destinations in one buffer, which the table's writer zeroes too. */
+FI__LIB void fi__place_extremes(fi__lowering *l);
 /* Moves to a table what varies in the launches that can read one, and puts its writers first. */
 FI__LIB void fi__pass_through_table(fi__lowering *l);
 
@@ -29109,13 +32060,14 @@ static inline int fi__lanes_for(fi_type type) { return fi_type_size(type) <= 2 ?
 FI__LIB void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
                              const fi__shape *shape, const fi__coordinates *place,
                              fi__expr is_inside);
+/* The group's `scalars`, where the counter that is named `item` is 0. */
+FI__LIB void fi__store_scalars(fi__lowering *l, fi__kernel_desc *desc, const fi__group *group,
+                               const char *item);
 /* The group as one elementwise kernel. Its anchor, if it has one, has been computed into `sums`. */
 FI__LIB void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *sums);
 FI__LIB void fi__copy_into(fi__lowering *l, fi__value value, const fi__memref *memref);
-/* Whether a new memref is that of a weight on the GPU already. It gives any weight its origin. */
-FI__LIB bool fi__is_resident(fi__lowering *l, const fi__memref *memref);
-/* Fills a new memref with its value. */
-FI__LIB void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref);
+/* Computes the value of a new memref, unless that is a weight which is on the GPU already. */
+FI__LIB void fi__fill(fi__lowering *l, const fi__memref *memref);
 /* Computes `value` into a new buffer: once for the model if it is a weight, else in each run. */
 FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner);
 /* `value`, row-major and aligned for vectors: where it lies, or else a copy. It is stored as
@@ -29123,16 +32075,17 @@ FI__LIB fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type typ
 FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
                                      const fi__origin **origin);
 
-/* ---- plain_weights.c. A model that runs in steps holds each weight once, in the plain form:
-   [outputs, depth], in the type in which it is multiplied. ---- */
+/* ---- plain_weights.c. Tactics read a weight in the plain form: [outputs, depth], in the
+   type in which it is multiplied. So a model holds it once, whatever its shapes. ---- */
 
-static inline bool fi__has_plain_weight(const fi__lowering *l, fi__value anchor) {
-    return fi__runs_in_steps(l->schedule) && fi__applies_weight(anchor);
-}
 /* Gives that form to the constants that gathers pick from, for all that read them. */
 FI__LIB void fi__store_tables(fi__lowering *l);
-/* The right operand, with its rows aligned for vectors: where it lies, or else a copy. */
-FI__LIB fi__memref fi__plain_weight(fi__lowering *l, fi__value matmul);
+/* A convolution's filter as the right operand of a matmul: [1, taps and channels, outputs]. Zeros
+   bring each tap to `channels`. */
+FI__LIB fi__value fi__filter_as_matrix(fi__graph *g, fi__value filter, fi__size channels);
+/* Such an operand, with its rows aligned for vectors: where it lies, or else a copy. One that is
+   packed is decoded again in each run. */
+FI__LIB fi__memref fi__plain_weight(fi__lowering *l, fi__value matrix, fi_type type);
 
 /* ---- reduce.c ---- */
 
@@ -29190,10 +32143,8 @@ FI__LIB void fi__apply_rule(fi__lowering *l, const fi_tactic_rule *rule, fi__cho
 /* The launches that a candidate would add. */
 FI__LIB fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
                                        const fi__candidate *candidate);
-/* Of the weights that they refer to and that are not on the GPU. */
-FI__LIB int64_t fi__absent_weight_bytes(const fi__lowering *l, fi__launches launches);
 /* Narrows the candidates to those that need the least that is not on the GPU already. Once a large
-   model's files have changed, its weights cannot be packed in any new way. */
+   model's files have changed, its weights cannot be laid out in any new way. */
 FI__LIB void fi__keep_to_resident_weights(fi__lowering *l, const fi__group *group,
                                           fi__choices *choices);
 
@@ -29284,6 +32235,27 @@ const fi__memref *fi__arrival_counters(fi__lowering *l) {
     return &l->counters;
 }
 
+/* The rows of one lie far apart, as `Extremes` in common.cuh expects, with others in between. */
+void fi__place_extremes(fi__lowering *l) {
+    enum { ROW = 64, SIDE_BY_SIDE = ROW / 2, PAGE = FI__EXTREME_ROWS * ROW };
+    fi__memref *all = &l->extremes;
+    int64_t count = 0;
+    FI__EACH (fi__group, group, l->schedule->groups) {
+        fi__value node = group->extremes ? group->extremes : group->anchor;
+        if (!node || node->primitive != FI__EXTREMES) continue;
+        fi__memref own = fi__new_memref(l->job, node, FI_F32, 1);
+        if (!count) *all = own;
+        own.buffer = all->buffer;
+        own.strides[0] = fi__fixed(ROW);
+        own.offset = fi__fixed(count / SIDE_BY_SIDE * PAGE + count % SIDE_BY_SIDE * 2);
+        fi__table_put(l->job, &l->job->scratch, &l->destinations, node->key,
+                      FI__COPY(l->job, &l->job->scratch, fi__memref, &own, 1));
+        all->value = NULL;
+        all->reach = fi__ceil_div(++count, SIDE_BY_SIDE) * PAGE;
+        all->buffer->bytes = fi__fixed(all->reach * (int64_t)sizeof(float));
+    }
+}
+
 static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
     fi__lowering *l = t->l;
     fi__kernel_desc d = fi__plain_desc(l, "write_arguments", 1, NULL);
@@ -29296,6 +32268,8 @@ static void fi__add_table_writer(fi__argument_table *t, int first, int count) {
     fi__pass_fixed(&d, "count", count);
     fi__pass_output(&d, "counters", t->has_counters ? &l->counters : &table);
     fi__pass_fixed(&d, "counter_count", t->has_counters ? FI__ARRIVAL_COUNTERS : 0);
+    fi__pass_output(&d, "extremes", l->extremes.buffer ? &l->extremes : &table);
+    fi__pass_fixed(&d, "extreme_count", l->extremes.reach);
     int at = fi__pass_longs(&d, "entries", count <= 32 ? 32 : FI__MOST_ENTRIES_AT_ONCE);
     fi__launch *launch = fi__add_kernel(l, &d, "arguments", fi__fixed(1));
     for (int i = 0; i < count; i++, at += (int)sizeof(int64_t)) {
@@ -29318,7 +32292,8 @@ void fi__pass_through_table(fi__lowering *l) {
         FI__EACH (fi__reference, reference, launch->references)
             t.has_counters |= reference->buffer == l->counters.buffer;
     const fi__moved_argument unused = FI__ZERO;
-    if (!t.entries.count && t.has_counters) FI__PUSH(l->job, t.entries, unused);
+    if (!t.entries.count && (t.has_counters || l->extremes.buffer))
+        FI__PUSH(l->job, t.entries, unused);
     if (!t.entries.count) return;
     t.buffer->storage = FI__IN_ARENA;
     t.buffer->bytes = fi__fixed(t.entries.count * (int64_t)sizeof(int64_t));
@@ -29329,7 +32304,8 @@ void fi__pass_through_table(fi__lowering *l) {
     FI__EACH (fi__launch, launch, others) FI__PUSH(l->job, l->launches, *launch);
 }
 #line 1 "src/tactics/attention.c"
-/* Flash attention: the host's side of attention_mma.cuh and attention_wgmma.cuh. */
+/* Flash attention: the host's side of attention_mma.cuh, attention_wgmma.cuh and attention_fma.cuh.
+ */
 #line 1 "src/tactics/attention.h"
 /* What the tactics of attention share: where its operands lie, and how kernels are told. */
 #ifndef FI__ATTENTION_TACTICS_H
@@ -29365,7 +32341,7 @@ FI__LIB const fi__origin *fi__provide_attention_inputs(fi__lowering *l, fi__atte
 FI__LIB void fi__pass_attention(fi__kernel_desc *d, const fi__attention_problem *p, fi__size tiles);
 
 #endif
-#line 3 "src/tactics/attention.c"
+#line 4 "src/tactics/attention.c"
 
 #line 1 "src/tactics/tile.h"
 /* What the tensor-core convolutions share: the host's side of src/kernels/conv_tile.cuh. */
@@ -29389,26 +32365,35 @@ static inline bool fi__is_vector_aligned(fi__size elements, fi_type type) {
    Pairs are x, then y. Kernels bake in the filter's shape, so that is made of plain numbers. */
 typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
-    fi_type type;
+    fi_type type, filter_type;
     bool is_volume;
-    bool has_plain_filter; /* which the kernel reads where it lies; see fi__plain_weight */
-    bool is_padded;        /* the filter holds zeros that are no terms of the sums */
+    bool is_padded; /* the filter holds zeros that are no terms of the sums */
     fi__size batch, pixels, input[2], result[2], pad[2];
     int64_t groups, outputs, taps[2], stride[2], dilation[2];
     int64_t all_taps;
     int64_t channels, channel_bytes; /* of one group */
+    int64_t tap_bytes;               /* of the filter, from one tap to the next */
 } fi__planar_conv;
 
-/* Whether the anchor is one, and the tensor cores may compute it. */
+static inline bool fi__is_exact_float(const fi__lowering *l, fi__value anchor) {
+    return fi__matrix_type(l, anchor) == FI_F32 &&
+           fi__precision_of(l->schedule, anchor) == FI_PRECISION_EXACT;
+}
+
+/* Whether this card's take the anchor's operands as they are, at its precision. */
+FI__LIB bool fi__suits_tensor_cores(const fi__lowering *l, fi__value anchor);
+/* Whether the anchor is one, in a form that tiles can compute. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
 
 /* With its result at one size of those that the plan serves, such as fi__guess gives. */
 FI__LIB fi__planar_conv fi__conv_at(const fi__planar_conv *conv, int64_t (*measure)(fi__size size));
 
-/* Of the input and the result. */
-static inline double fi__image_bytes(const fi__planar_conv *conv) {
-    return (double)fi__guess(conv->pixels) *
-           ((double)conv->channel_bytes + (double)conv->outputs * (double)fi_type_size(conv->type));
+/* Of the input and the result. With few pixels, streaming the filter is what takes the time. */
+static inline double fi__streamed_bytes(const fi__planar_conv *conv) {
+    double pixels = (double)fi__guess(conv->pixels), outputs = (double)conv->outputs;
+    double filter = outputs * (double)(conv->all_taps * conv->channel_bytes);
+    return pixels * ((double)conv->channel_bytes + outputs * (double)fi_type_size(conv->type)) +
+           (pixels <= FI__FEW_ROWS ? filter : 0);
 }
 
 /* A tile's channels must not straddle two groups. */
@@ -29424,8 +32409,8 @@ typedef struct fi__planar_input {
 
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
-/* A filter that is no weight is packed in each run, and so is a volume. */
-FI__LIB double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
+/* A filter that is no weight is copied in each run, and so is a volume. */
+FI__LIB double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
 typedef struct fi__tile {
     int rows, columns; /* pixels and channels of a block */
@@ -29436,31 +32421,24 @@ typedef struct fi__tile {
 
 FI__LIB int fi__spare_registers(const fi__tile *tile);
 
-/* A descriptor with its epilogue. */
+/* The descriptor of a matmul that is not batched, with its types, its epilogue, and the arguments
+   `rows` and `outputs`. With the group's `gate`, `total` has the lanes of both halves. */
+FI__LIB fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const char *name,
+                                          int lanes, const fi__gate *gate);
+/* The same for a convolution's tiles. */
 FI__LIB fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group,
                                        const fi__planar_conv *conv, const fi__tile *tile,
                                        const char *name);
-/* How a kernel wants its filter: the channels are padded to chunks of `chunk_bytes`, and the depth
-   runs over chunks, groups of `stage_taps` taps, a chunk's vectors and a group's taps. Or, with no
-   `stage_taps`, over taps and then vectors. It is padded to `vectors`. */
-typedef struct fi__filter_order {
-    int64_t chunk_bytes, stage_taps, vectors;
-} fi__filter_order;
-
-static inline int64_t fi__packed_filter_bytes(const fi__planar_conv *conv, const fi__tile *tile,
-                                              const fi__filter_order *order) {
-    return fi__round_up(conv->outputs, tile->columns) * order->vectors * FI__VECTOR_BYTES;
-}
-
-/* The plain filter, or else one that is packed in that order for an epilogue of `lanes`. */
-FI__LIB fi__memref fi__filter_for(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                                  const fi__tile *tile, const fi__filter_order *order, int lanes);
+FI__LIB fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv);
 
 /* From one output of a plain filter to the next. */
 static inline fi__size fi__filter_pitch(const fi__memref *filter) {
     return fi__in_bytes(filter->strides[2], filter->type);
 }
 
+/* Which tiles are neighbours, for operands of these sizes. */
+FI__LIB void fi__pass_tile_order(fi__kernel_desc *desc, fi__size filter, fi__size input,
+                                 fi__size pixel_tiles, int64_t slices, fi__size keeps_filter);
 /* Passes the filter, and the other arguments that both kernels have. Each slice of the filter meets
    `pixel_tiles`. Where `keeps_filter` is 1, all of a block's tiles have one slice. */
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
@@ -29468,15 +32446,18 @@ FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__pla
                            fi__size keeps_filter);
 
 #endif
-#line 5 "src/tactics/attention.c"
+#line 6 "src/tactics/attention.c"
 
 enum { FI__MOST_ATTENTION_REGISTERS = 176 };
 
+typedef enum fi__instruction { FI__BY_MMA, FI__BY_WGMMA, FI__BY_FMA } fi__instruction;
+
 typedef struct fi__attention_tile {
-    const char *name;               /* with its queries and keys */
-    bool uses_wgmma, holds_queries; /* the latter in registers */
-    int warps, blocks;              /* a warp has `blocks` of 16 queries */
-    int keys;                       /* in a step */
+    const char *name; /* with its queries and keys */
+    fi__instruction instruction;
+    bool holds_queries; /* in registers */
+    int warps, blocks;  /* a warp has `blocks` of 16 queries */
+    int keys;           /* in a step */
     int stages, occupancy;
 } fi__attention_tile;
 
@@ -29495,7 +32476,7 @@ static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
                                           const fi__attention_tile *tile) {
     const int64_t panel = 128, alignment = 1024;
     int64_t queries = fi__tile_queries(tile), staged = (int64_t)tile->stages * tile->keys;
-    int64_t operands = tile->uses_wgmma
+    int64_t operands = tile->instruction == FI__BY_WGMMA
                            ? alignment + (queries + staged) * fi__round_up(2 * p->width, panel) +
                                  staged * fi__round_up(2 * p->value_width, panel)
                            : (queries + staged) * fi__attention_pitch(p->type, p->width) +
@@ -29520,7 +32501,17 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
                     fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
     int64_t ranges = p->rule->begins || p->rule->ends ? 4 : 0;
     return tile->blocks * ((p->value_width + tile->keys) / 2 + queries + ranges) + masks +
-           (tile->uses_wgmma ? tile->keys / 4 : 0);
+           (tile->instruction == FI__BY_WGMMA ? tile->keys / 4 : 0);
+}
+
+/* With one stage, whether registers are left for the next keys and values too. */
+static bool fi__holds_keys(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    const int64_t run = 128; /* the bytes of a row that neighbouring threads copy */
+    int64_t size = (int64_t)fi_type_size(p->type), rows = FI__MAX(tile->keys, 4 * tile->warps);
+    int64_t bytes = fi__round_up(p->width * size, run) + fi__round_up(p->value_width * size, run);
+    int64_t registers = rows * bytes / 4 / (32 * (int64_t)tile->warps);
+    return tile->stages == 1 &&
+           fi__attention_registers(p, tile) + registers <= FI__MOST_ATTENTION_REGISTERS;
 }
 
 static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
@@ -29537,7 +32528,7 @@ static bool fi__fills_gpu(const fi__card *card, const fi__attention_problem *p,
                           const fi__attention_tile *tile) {
     int64_t heads = fi__guess(p->heads), queries = fi__guess(p->queries);
     int64_t each = fi__tile_queries(tile), enough = 3 * (int64_t)card->multiprocessors;
-    if (tile->uses_wgmma) return heads * (queries / each) >= enough;
+    if (tile->instruction == FI__BY_WGMMA) return heads * (queries / each) >= enough;
     return 2 * queries > each && 2 * heads * fi__ceil_div(queries, each) >= enough;
 }
 
@@ -29554,6 +32545,7 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set(d, "WARPS", tile->warps);
     fi__set(d, "BLOCKS", tile->blocks);
     fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
+    fi__set(d, "HOLDS_KEYS", fi__holds_keys(p, tile));
     fi__set(d, "STAGES", tile->stages);
     fi__set(d, "OCCUPANCY", tile->occupancy);
     fi__set(d, "IS_EXACT", p->is_exact);
@@ -29568,18 +32560,49 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set(d, "FILLS_LAST", rule->fills_last);
 }
 
+/* What it stores may be levels; see passes/attention_results.c. */
+static fi__attention_problem fi__flash_problem_of(fi__lowering *l, const fi__group *group) {
+    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
+    p.output = fi__destination(l, group->stores.items[0]);
+    return p;
+}
+
+static float fi__known_parameter(fi__value quantize, int which, double otherwise) {
+    fi__value parameter = fi__parameter_of(quantize, which);
+    fi__number number;
+    return (float)(parameter && fi__is_uniform(parameter, &number) ? number.real : otherwise);
+}
+
+static void fi__pass_quantizer(fi__kernel_desc *d, const fi__group *group) {
+    fi__value quantize = fi__view_base(group->stores.items[0]);
+    fi__set_macro(d, "QUANTIZES", quantize != group->anchor);
+    if (quantize == group->anchor) return;
+    d->program->origin = fi__join_origins(d->program->job, d->program->origin, group->origin);
+    fi__pass_float(d, "output_scale", fi__known_parameter(quantize, FI__SCALE, 1));
+    fi__pass_float(d, "output_zero", fi__known_parameter(quantize, FI__ZERO_POINT, 0));
+}
+
+static void fi__pass_extremes(fi__lowering *l, fi__kernel_desc *d, fi__value extremes) {
+    fi__set_macro(d, "FINDS_EXTREMES", extremes != NULL);
+    if (!extremes) return;
+    d->program->origin = fi__join_origins(l->job, d->program->origin, extremes->origin);
+    fi__pass_output(d, "extremes", fi__destination(l, extremes));
+}
+
 static void fi__build_attention(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
+    static const char *const kernels[] = {"attention_mma", "attention_wgmma", "attention_fma"};
     const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
     fi__value attention = group->anchor;
-    fi__attention_problem p = fi__attention_problem_of(l, attention);
+    fi__attention_problem p = fi__flash_problem_of(l, group);
     const fi__origin *origin = fi__provide_attention_inputs(l, &p);
     fi__size tiles = fi__size_ceil_over(p.queries, fi__tile_queries(tile));
 
-    fi__kernel_desc d = fi__plain_desc(l, tile->uses_wgmma ? "attention_wgmma" : "attention_mma",
-                                       tile->keys / 4, origin);
+    fi__kernel_desc d = fi__plain_desc(l, kernels[tile->instruction], tile->keys / 4, origin);
     fi__set_attention(&d, &p, tile);
     fi__pass_attention(&d, &p, tiles);
+    fi__pass_quantizer(&d, group);
+    fi__pass_extremes(l, &d, group->extremes);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__size_mul(p.heads, tiles));
     fi__count_flops(l, &launch->work, attention, 1);
@@ -29592,23 +32615,35 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
 
 /* Each list is in the order of preference, and of two tiles with one name only one is proposed. The
    first has 128 queries, which halves the traffic in shared memory but pays only on a full GPU. The
-   last on mma.sync takes the widest head on any card, in 99 KiB. */
+   last of all but wgmma's takes the widest head, in 99 KiB or with one stage in 64. */
 /* clang-format off */
 static const fi__attention_tile fi__wgmma_tiles[] = {
-    {"attention.wgmma.128x64", true,  false, 8, 1, 64, 4, 2},
-    {"attention.wgmma.64x64",  true,  false, 4, 1, 64, 3, 1}};
+    {"attention.wgmma.128x64", FI__BY_WGMMA, false, 8, 1, 64, 4, 2},
+    {"attention.wgmma.64x64",  FI__BY_WGMMA, false, 4, 1, 64, 3, 1}};
 static const fi__attention_tile fi__half_tiles[] = {
-    {"attention.mma.128x64",   false, true,  4, 2, 64, 2, 1},
-    {"attention.mma.64x64",    false, true,  4, 1, 64, 2, 1},
-    {"attention.mma.64x64",    false, false, 4, 1, 64, 2, 1},
-    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
-    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1}};
+    {"attention.mma.128x64",   FI__BY_MMA,   true,  4, 2, 64, 2, 1},
+    {"attention.mma.64x64",    FI__BY_MMA,   true,  4, 1, 64, 2, 1},
+    {"attention.mma.64x64",    FI__BY_MMA,   false, 4, 1, 64, 2, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   true,  4, 1, 32, 2, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   false, 4, 1, 32, 2, 1}};
 static const fi__attention_tile fi__float_tiles[] = {
-    {"attention.mma.128x32",   false, true,  4, 2, 32, 2, 1},
-    {"attention.mma.64x32",    false, true,  4, 1, 32, 2, 1},
-    {"attention.mma.64x32",    false, false, 4, 1, 32, 2, 1},
-    {"attention.mma.64x16",    false, false, 4, 1, 16, 2, 1},
-    {"attention.mma.32x16",    false, false, 2, 1, 16, 2, 1}};
+    {"attention.mma.128x32",   FI__BY_MMA,   true,  4, 2, 32, 2, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   true,  4, 1, 32, 2, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   false, 4, 1, 32, 2, 1},
+    {"attention.mma.64x16",    FI__BY_MMA,   false, 4, 1, 16, 2, 1},
+    {"attention.mma.32x16",    FI__BY_MMA,   false, 2, 1, 16, 2, 1}};
+static const fi__attention_tile fi__turing_tiles[] = {
+    {"attention.mma.128x32",   FI__BY_MMA,   true,  4, 2, 32, 1, 1},
+    {"attention.mma.64x64",    FI__BY_MMA,   true,  4, 1, 64, 1, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   true,  4, 1, 32, 1, 1},
+    {"attention.mma.64x32",    FI__BY_MMA,   false, 4, 1, 32, 1, 1},
+    {"attention.mma.32x32",    FI__BY_MMA,   false, 2, 1, 32, 1, 1}};
+static const fi__attention_tile fi__fma_tiles[] = {
+    {"attention.fma.128x32",   FI__BY_FMA,   false, 4, 2, 32, 1, 1},
+    {"attention.fma.64x32",    FI__BY_FMA,   false, 4, 1, 32, 1, 1},
+    {"attention.fma.64x16",    FI__BY_FMA,   false, 4, 1, 16, 1, 1},
+    {"attention.fma.32x16",    FI__BY_FMA,   false, 2, 1, 16, 1, 1},
+    {"attention.fma.16x16",    FI__BY_FMA,   false, 1, 1, 16, 1, 1}};
 /* clang-format on */
 
 /* Roughly, of those that a query sees. */
@@ -29625,14 +32660,14 @@ static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__c
     const fi__card *card = l->card;
     /* These kernels read no argument table, so each step would need a graph of its own. */
     if (fi__is_decoding(group->anchor)) return;
-    fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
-    bool uses_wgmma = tiles->uses_wgmma;
-    double each_cycle =
-        uses_wgmma ? card->flops_per_cycle[FI__HALF_UNIT] : card->mma_flops_per_cycle;
+    fi__attention_problem p = fi__flash_problem_of(l, group);
+    bool uses_wgmma = tiles->instruction == FI__BY_WGMMA;
+    double each_cycle = tiles->instruction == FI__BY_FMA ? card->flops_per_cycle[FI__FLOAT_UNIT]
+                        : uses_wgmma                     ? card->flops_per_cycle[FI__HALF_UNIT]
+                                     : card->mma_flops_per_cycle / (fi__is_half(p.type) ? 1 : 2);
     double rate = share_of_peak * each_cycle * card->cycles * card->multiprocessors;
     double flops = 2 * fi__multiply_adds(group->anchor, fi__guess) * fi__share_of_keys(&p);
-    double microseconds =
-        3 * fi__launch_microseconds(card) + (fi__is_half(p.type) ? 1 : 2) * flops / rate;
+    double microseconds = 3 * fi__launch_microseconds(card) + flops / rate;
     for (int i = 0, rank = 0, first = !fi__fills_gpu(card, &p, tiles); i < count; i++) {
         const fi__attention_tile *tile = &tiles[(first + i) % count];
         bool is_last_resort = !uses_wgmma && tile == &tiles[count - 1] && !rank;
@@ -29649,9 +32684,18 @@ void fi__propose_flash_wgmma(fi__lowering *l, const fi__group *group, fi__choice
 }
 
 void fi__propose_flash_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    if (fi__is_half(fi__matrix_type(l, group->anchor)))
+    fi_type type = fi__matrix_type(l, group->anchor);
+    if (!fi__has_mma_for(l->card, type)) return;
+    if (!(l->card->features & FI__HAS_MMA))
+        fi__propose_attention(l, group, choices, fi__turing_tiles, FI__COUNT(fi__turing_tiles));
+    else if (fi__is_half(type))
         fi__propose_attention(l, group, choices, fi__half_tiles, FI__COUNT(fi__half_tiles));
     else fi__propose_attention(l, group, choices, fi__float_tiles, FI__COUNT(fi__float_tiles));
+}
+
+void fi__propose_flash_fma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    if (!fi__has_mma_for(l->card, fi__matrix_type(l, group->anchor)))
+        fi__propose_attention(l, group, choices, fi__fma_tiles, FI__COUNT(fi__fma_tiles));
 }
 
 void fi__lower_attention(fi__lowering *l, const fi__group *group) {
@@ -29666,6 +32710,7 @@ void fi__lower_attention(fi__lowering *l, const fi__group *group) {
 
 enum {
     FI__MOST_DECODING_ROWS = 8, /* in a block */
+    FI__DECODING_CLUSTER = 8,   /* the most that every card with clusters allows */
     FI__MOST_KEY_SPLITS = 64,   /* one block merges them all */
     FI__VECTORS_IN_FLIGHT = 8,  /* of keys, for each thread; and as many of values */
     FI__RESIDENT_WARPS = 16     /* what a multiprocessor's registers then hold */
@@ -29677,20 +32722,21 @@ typedef struct fi__decoding_variant {
     /* Otherwise a block has one row. All its warps then go along the keys, so that a short cache
        needs no merge between blocks, which would be a third of its time. */
     bool shares_keys;
+    int cluster; /* the blocks that split the keys, and merge in shared memory; or 1 */
 } fi__decoding_variant;
 
 static const fi__decoding_variant fi__decoding_variants[] = {
-    {"attention.decode.group.w4", 4, true},
-    {"attention.decode.group.w8", 8, true},
-    {"attention.decode.group.w16", 16, true},
-    {"attention.decode.head.w8", 8, false},
-    {"attention.decode.head.w16", 16, false}};
+    {"attention.decode.group.w4", 4, true, 1},
+    {"attention.decode.group.w8", 8, true, 1},
+    {"attention.decode.head.w8", 8, false, 1},
+    {"attention.decode.head.w16", 16, false, 1},
+    {"attention.decode.cluster", 4, false, FI__DECODING_CLUSTER}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
     int64_t width, value_width;
     int64_t lanes, team, depth, slices, step;
-    int64_t group, rows, splits;
+    int64_t group, rows, splits, cluster;
     fi__size groups, tiles; /* a group has `tiles` of `rows` */
 } fi__decoding_layout;
 
@@ -29724,8 +32770,8 @@ static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
    instructions or by its share of L2. The figures are in cycles, and are estimates. */
 static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
                                         const fi__decoding_layout *layout) {
-    const double latency = 700, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
-                 merge = 1800;
+    const double latency = 900, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
+                 merge = 2200, cluster_merge = 800;
     int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
     int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
     int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
@@ -29738,7 +32784,12 @@ static double fi__decoding_microseconds(const fi__card *card, const fi__attentio
         fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
     double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
     cycles += each_slice * (double)layout->slices;
-    if (splits > 1)
+    if (layout->cluster > 1)
+        cycles += cluster_merge *
+                  (double)fi__ceil_div(fi__guess(fi__size_mul(layout->groups, layout->tiles)) *
+                                           layout->cluster,
+                                       card->multiprocessors);
+    else if (splits > 1)
         cycles +=
             merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
     return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
@@ -29773,7 +32824,8 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
     out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
     out.slices = FI__MAX(variant->warps / out.rows, 1);
     out.step = out.slices * (32 / out.team) * out.depth;
-    fi__choose_splits(card, p, &out);
+    out.splits = out.cluster = variant->cluster;
+    if (out.cluster == 1) fi__choose_splits(card, p, &out);
     return out;
 }
 
@@ -29797,15 +32849,16 @@ static void fi__pass_weights(fi__lowering *l, fi__kernel_desc *d, const fi__atte
 
 static void fi__pass_splits(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p,
                             const fi__decoding_layout *layout, fi__size blocks) {
+    bool counts_arrivals = layout->splits > layout->cluster;
     fi__memref partials = fi__scratch_memref(
         l, p->node,
-        fi__size_times(blocks, layout->splits > 1 ? layout->rows * fi__partial_bytes(layout) : 0));
+        fi__size_times(blocks, counts_arrivals ? layout->rows * fi__partial_bytes(layout) : 0));
     partials.reach = 0; /* it stays in L2 */
     fi__pass_int(d, "groups", layout->groups);
     fi__pass_fixed(d, "splits", layout->splits);
     fi__pass_divisor(d, "by_splits", fi__fixed(layout->splits));
     fi__pass_output(d, "partials", &partials);
-    fi__pass_output(d, "counters", layout->splits > 1 ? fi__arrival_counters(l) : &partials);
+    fi__pass_output(d, "counters", counts_arrivals ? fi__arrival_counters(l) : &partials);
 }
 
 /* With that in its text, a step's loads need one address. A single key has no stride, and takes the
@@ -29829,6 +32882,7 @@ static void fi__set_decoding(fi__kernel_desc *d, const fi__attention_problem *p,
     fi__set(d, "OUTPUT_WIDTH", p->value_width);
     fi__set(d, "KEY_STRIDE", fi__built_in_stride(p, FI__KEYS));
     fi__set(d, "VALUE_STRIDE", fi__built_in_stride(p, FI__VALUES));
+    fi__set_macro(d, "CLUSTER", layout->cluster);
     fi__set(d, "TEAM", layout->team);
     fi__set(d, "DEPTH", layout->depth);
     fi__set(d, "SLICES", layout->slices);
@@ -29862,7 +32916,9 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     fi__count_flops(l, &launch->work, p.node, 1);
     launch->takes_any_data = launch->allows_spare_blocks = true;
     launch->threads[0] = fi__fixed(32 * warps);
-    launch->shared_bytes = fi__fixed(warps * fi__partial_bytes(&layout) + FI__VECTOR_BYTES);
+    launch->cluster = (int)layout.cluster;
+    launch->shared_bytes =
+        fi__fixed((warps + layout.rows * layout.cluster) * fi__partial_bytes(&layout));
 }
 
 /* ---- The variants ---- */
@@ -29872,6 +32928,7 @@ void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choic
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
         const fi__decoding_variant *variant = &fi__decoding_variants[i];
+        if (variant->cluster > 1 && !(fi__usable_features(l) & FI__HAS_WGMMA)) continue;
         fi__decoding_layout layout = fi__lay_out_decoding(l->card, &p, variant);
         fi__propose(l, choices, variant->name, fi__decoding_microseconds(l->card, &p, &layout),
                     fi__build_decoding, variant);
@@ -30224,8 +33281,19 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
 
 static fi__key fi__prologue_key(const fi__group *group, fi__size_detail detail) {
     const fi__group *prologue = group->prologue;
-    if (!prologue || detail == FI__NO_SIZES) return 0;
+    if (detail == FI__NO_SIZES) return 0;
     return fi__mix((uint64_t)prologue->size, (uint64_t)prologue->reductions.count);
+}
+
+static fi__key fi__mix_packing(fi__key key, fi__value packed) {
+    fi__value zeros = packed->inputs[FI__PACKED_ZEROS];
+    const int64_t form[] = {packed->as.packing.bits,
+                            packed->as.packing.block,
+                            packed->type,
+                            packed->input_count,
+                            zeros->type,
+                            fi__is_uniform(zeros, NULL)};
+    return fi__mix_bytes(key, form, sizeof form);
 }
 
 /* What decides a group's candidates. Views come and go with sizes of 1, so a family does not count
@@ -30244,16 +33312,25 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
                            anchor->inputs[1]->is_weight,
                            anchor->is_weight};
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
-    if (fi__has_plain_weight(l, anchor)) key = fi__mix(key, fi__prologue_key(group, detail));
+    if (group->prologue) key = fi__mix(key, fi__prologue_key(group, detail));
+    if (group->gate) key = fi__mix(key, true);
+    if (fi__has_byte_operands(anchor)) key = fi__mix(key, anchor->inputs[1]->type);
+    if (fi__packed_weight(anchor)) key = fi__mix_packing(key, fi__packed_weight(anchor));
     key = fi__mix_extents(key, anchor, anchor, detail);
     for (int i = 0; i < fi__matrix_operands(anchor); i++)
         key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
     return key;
 }
 
+/* Of a map that writes out a packed weight. Its arithmetic takes about as long as its stores. */
+static double fi__unpacking_microseconds(const fi__lowering *l, fi__value anchor) {
+    double elements = (double)fi__guess(fi__count(anchor->inputs[1]));
+    return fi__streaming_microseconds(
+        l->card, 2 * elements * (double)fi_type_size(fi__matrix_type(l, anchor)));
+}
+
 static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    unsigned features = l->card->features;
-    if (l->job->options->portable) features &= ~(unsigned)FI__ONE_ARCHITECTURE;
+    unsigned features = fi__usable_features(l);
     for (const fi__tactic *tactic = fi__tactics; tactic < fi__tactics + FI__COUNT(fi__tactics);
          tactic++) {
         if (!(tactic->primitives >> group->anchor->primitive & 1) || tactic->features & ~features)
@@ -30263,17 +33340,14 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
         while (first < choices->candidates.count)
             choices->candidates.items[first++].tactic = tactic;
     }
-    FI__EACH (fi__candidate, candidate, choices->candidates)
+    FI__EACH (fi__candidate, candidate, choices->candidates) {
         if (group->prologue && !candidate->runs_prologue)
             candidate->microseconds += fi__launch_microseconds(l->card);
-}
-
-/* Those that need a second copy of the weight are a last resort, as where cuBLASLt is absent. */
-static void fi__keep_to_plain_weight(fi__choices *choices) {
-    int kept = 0;
-    FI__EACH (fi__candidate, candidate, choices->candidates)
-        if (candidate->reads_plain_weight) choices->candidates.items[kept++] = *candidate;
-    if (kept) choices->candidates.count = kept;
+        if (group->gate && !candidate->runs_gate)
+            candidate->microseconds += fi__launch_microseconds(l->card);
+        if (fi__packed_weight(group->anchor) && !candidate->decodes_weight)
+            candidate->microseconds += fi__unpacking_microseconds(l, group->anchor);
+    }
 }
 
 static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
@@ -30288,18 +33362,17 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     fi__gather_candidates(l, group, choices);
     fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
-    fi__keep_to_plain_weight(choices);
     choices->chosen = choices->candidates.items;
     if (l->choose) l->choose(l->chooser, l, group, choices);
     fi__table_put(l->job, &l->job->scratch, &l->choices, key, choices);
     return choices;
 }
 
-/* A prologue's result is forgotten afterwards, so that another candidate may compute it instead. */
+/* What passes between the parts is forgotten afterwards, as another candidate may not store it. */
 static void fi__build_candidate(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
     const fi__group *before = candidate->runs_prologue ? NULL : group->prologue;
-    fi__value operand = before ? before->stores.items[0] : NULL;
+    fi__value operand = before ? before->stores.items[0] : NULL, result = group->stores.items[0];
     if (before) {
         (before->anchor ? fi__lower_reduce : fi__lower_maps)(l, before);
         fi__last_launch(l)->boundary = before->boundary;
@@ -30307,6 +33380,14 @@ static void fi__build_candidate(fi__lowering *l, const fi__group *group,
     }
     candidate->build(l, group, candidate);
     if (before) fi__table_remove(&l->memrefs.by_value, operand->key);
+    if (!group->gate) return;
+    if (!candidate->runs_gate) {
+        if (!fi__last_launch(l)->boundary) fi__last_launch(l)->boundary = group->boundary;
+        fi__set_memref(&l->memrefs, result, fi__destination(l, result));
+        fi__lower_maps(l, &group->gate->maps);
+        fi__table_remove(&l->memrefs.by_value, result->key);
+    }
+    fi__last_launch(l)->boundary = group->gate->maps.boundary;
 }
 
 fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
@@ -30319,7 +33400,8 @@ fi__launches fi__try_candidate(fi__lowering *l, const fi__group *group,
     return tried;
 }
 
-int64_t fi__absent_weight_bytes(const fi__lowering *l, fi__launches launches) {
+/* Of the weights that they refer to and that are not on the GPU. */
+static int64_t fi__absent_weight_bytes(const fi__lowering *l, fi__launches launches) {
     int64_t bytes = 0;
     FI__EACH (fi__launch, launch, launches)
         FI__EACH (fi__reference, reference, launch->references)
@@ -30376,7 +33458,7 @@ static fi__memref fi__direct_filter(fi__lowering *l, fi__value conv) {
         filter = fi__reshape(l->g, filter, &shape);
     }
     filter = fi__pad_to(l->g, filter, 0, fi__size_round_up(shape.dims[0], FI__CHANNEL_ALIGNMENT));
-    return fi__materialize(l, filter, fi__matrix_type(l, conv), 0);
+    return fi__materialize(l, filter, fi__right_type(l, conv), 0);
 }
 
 static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
@@ -30392,12 +33474,16 @@ static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
 static void fi__build_direct_matmul(fi__lowering *l, const fi__group *group,
                                     const fi__candidate *candidate) {
     fi__value matmul = group->anchor, a = matmul->inputs[0], b = matmul->inputs[1];
+    bool is_plain = fi__applies_weight(matmul) && !fi__packed_weight(matmul);
+    fi__memref weight = FI__ZERO;
+    if (is_plain) weight = fi__plain_weight(l, b, fi__right_type(l, matmul));
     fi__shape steps = fi__make_shape(l->job, 1, &a->shape.dims[2]);
     fi__loop loop = fi__begin_loop(l, group, 2, fi__lanes_for(matmul->type), &steps);
     fi__program *p = loop.desc.program;
     fi__coordinates in_a = loop.place, in_b = loop.place;
     in_a.at[2] = in_b.at[1] = loop.step;
-    fi__expr left = fi__evaluate(p, a, &in_a, NULL), right = fi__evaluate(p, b, &in_b, NULL);
+    fi__expr left = fi__evaluate(p, a, &in_a, NULL);
+    fi__expr right = is_plain ? fi__load(p, &weight, &in_b, NULL) : fi__evaluate(p, b, &in_b, NULL);
     fi__end_loop(l, group, &loop, fi__compute(p, FI__MUL, matmul->type, left, right, NULL),
                  candidate->name);
 }
@@ -30415,8 +33501,12 @@ void fi__propose_direct(fi__lowering *l, const fi__group *group, fi__choices *ch
     bool is_conv = anchor->primitive == FI__CONV;
     if (!is_conv || fi__guess(fi__dim(anchor->inputs[0], 1)) > anchor->as.conv.groups)
         microseconds *= 3;
+    /* One thread walks the whole depth. */
+    double depth = fi__multiply_adds(anchor, fi__guess) / (double)fi__guess(fi__count(anchor));
+    microseconds += 20 * depth / l->card->cycles;
     fi__propose(l, choices, "direct", microseconds,
-                is_conv ? fi__build_direct_conv : fi__build_direct_matmul, NULL);
+                is_conv ? fi__build_direct_conv : fi__build_direct_matmul, NULL)
+        ->decodes_weight = true;
 }
 #line 1 "src/tactics/emit.c"
 /* What every lowering builds with: the places of results, and launches of kernels. */
@@ -30501,7 +33591,7 @@ fi__launch *fi__add_kernel(fi__lowering *l, fi__kernel_desc *desc, const char *t
     launch.arguments = FI__NEW(l->job, char, launch.argument_bytes);
     FI__EACH (fi__field, field, desc->fields) fi__add_argument(l->job, &launch, field);
     FI__EACH (fi__field, field, desc->fields) {
-        if (desc->reads_table && fi__is_varying(field))
+        if (desc->reads_table && fi__runs_in_steps(l->schedule) && fi__is_varying(field))
             FI__PUSH(l->job, launch.table_fields, field->at);
         launch.table_at = field->at;
     }
@@ -30603,19 +33693,30 @@ static bool fi__find_matrix(fi__memrefs *memrefs, fi__value value, fi_type type,
            fi__as_matrix(&alias, &value->shape, matrix);
 }
 
+/* Operands of 8 bits must have their depth contiguous, in whole vectors. */
+static bool fi__suits_bytes(const fi__matrix *matrix, int which) {
+    fi_type type = matrix->memref.type;
+    return matrix->layout.is_transposed == (which == FI__GEMM_RIGHT) &&
+           fi__is_vector_aligned(matrix->memref.offset, type) &&
+           fi__is_vector_aligned(matrix->layout.leading, type) &&
+           fi__is_vector_aligned(matrix->layout.batch_stride, type);
+}
+
 static void fi__set_operand(fi__lowering *l, fi__product *product, int which, fi__value value) {
     fi__matrix *matrix = &product->matrices[which];
     const fi__memref *stored = &matrix->memref;
-    fi_type type = product->gemm.operand_type;
+    fi_type type = which == FI__GEMM_RIGHT ? product->gemm.right_type : product->gemm.operand_type;
     bool is_repeated = value->primitive == FI__VIEW && !value->as.view.step[0];
-    if (which == FI__GEMM_RIGHT && fi__has_plain_weight(l, product->anchor)) {
-        fi__memref plain = fi__plain_weight(l, product->anchor);
+    bool has_bytes = fi__has_byte_operands(product->anchor);
+    if (which == FI__GEMM_RIGHT && value->is_weight && fi__is_unit(value, 0)) {
+        fi__memref plain = fi__plain_weight(l, value, type);
         fi__as_matrix(&plain, &value->shape, matrix);
-    } else if (!fi__find_matrix(&l->memrefs, value, type, matrix)) {
+    } else if (!fi__find_matrix(&l->memrefs, value, type, matrix) ||
+               (has_bytes && !fi__suits_bytes(matrix, which))) {
         fi__value once = is_repeated ? fi__fixed_slice(l->g, value, 0, 0, 1) : value;
         /* cuBLASLt is fastest with the depth contiguous in both operands. */
-        fi__memref copy =
-            fi__materialize(l, once, type, which == FI__GEMM_RIGHT && value->is_weight ? 1 : 2);
+        fi__memref copy = fi__materialize(
+            l, once, type, which == FI__GEMM_RIGHT && (value->is_weight || has_bytes) ? 1 : 2);
         if (is_repeated) copy.strides[0] = fi__fixed(0);
         matrix->memref = copy;
         fi__as_matrix(&copy, &value->shape, matrix);
@@ -30659,7 +33760,7 @@ static bool fi__set_result(fi__lowering *l, fi__product *product, fi__value anch
 static fi__memref fi__set_sums(fi__lowering *l, fi__product *product) {
     fi__value anchor = product->anchor;
     bool is_conv = anchor->primitive == FI__CONV;
-    fi_type type = product->gemm.result_type = anchor->type == FI_F64 ? FI_F64 : FI_F32;
+    fi_type type = product->gemm.result_type = fi__is_half(anchor->type) ? FI_F32 : anchor->type;
     fi__memref sums = fi__new_memref(l->job, anchor, type, is_conv ? 1 : 2);
     fi__matrix result = {sums, {sums.strides[1], sums.strides[0], false, 0}};
     if (is_conv) {
@@ -30701,7 +33802,8 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
 /* Whether cuBLASLt's own epilogue does all that the group does after the product. */
 static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__group *group) {
     fi__value node = group->stores.items[0], anchor = group->anchor;
-    if (group->stores.count > 1 || fi__filter_mask(anchor) ||
+    if (group->stores.count > 1 || group->extremes || fi__filter_mask(anchor) ||
+        fi__has_byte_operands(anchor) ||
         !fi__set_result(l, product, anchor, node, fi__destination(l, node)))
         return false;
     fi__gemm *gemm = &product->gemm;
@@ -30809,16 +33911,16 @@ static void fi__conv_operands(fi__graph *g, fi__value conv, fi__value *windows,
     fi__size pixels = fi__span(&conv->shape, 2, fi__rank(conv)),
              taps = fi__span(&filter->shape, 2, fi__rank(filter));
     fi__size rows = fi__size_mul(fi__dim(x, 0), pixels), depth = fi__size_mul(taps, channels);
-    fi__size window_split[] = {fi__dim(x, 0), groups, channels, pixels, taps},
-             filter_split[] = {groups, outputs, channels, taps};
-    fi__size left[] = {groups, rows, depth}, right[] = {groups, depth, outputs};
-    int window_order[] = {1, 0, 3, 4, 2}, filter_order[] = {0, 3, 2, 1};
+    fi__size window_split[] = {fi__dim(x, 0), groups, channels, pixels, taps};
+    fi__size left[] = {groups, rows, depth}, by_group[] = {depth, groups, outputs};
+    int window_order[] = {1, 0, 3, 4, 2};
     fi__value all = fi__windows(g, x, &conv->as.conv, conv->shape.dims + 2, filter->shape.dims + 2,
                                 fi__scalar(g, x->type, 0));
     *windows = fi__reshape_to(
         g, fi__transpose(g, fi__reshape_to(g, all, 5, window_split), window_order), 3, left);
-    *weights = fi__reshape_to(
-        g, fi__transpose(g, fi__reshape_to(g, filter, 4, filter_split), filter_order), 3, right);
+    *weights = fi__filter_as_matrix(g, filter, channels);
+    if (conv->as.conv.groups > 1)
+        *weights = fi__swap_axes(g, fi__reshape_to(g, *weights, 3, by_group), 0, 1);
     if (fi__surely_is(taps, 1)) return; /* the windows may be the input itself */
     depth = fi__size_round_up(depth, FI__CHANNEL_ALIGNMENT);
     *windows = fi__pad_to(g, *windows, 2, depth);
@@ -30835,6 +33937,11 @@ static fi__size fi__rows_at_once(fi__value anchor, fi__value left, fi_type type)
     return chunks == 1 ? rows : fi__size_round_up(fi__size_ceil_over(rows, chunks), 128);
 }
 
+/* cuBLASLt has no bfloat16 on Turing, so there the operands are widened. */
+static bool fi__widens_operands(const fi__lowering *l, fi__value anchor) {
+    return fi__matrix_type(l, anchor) == FI_BF16 && !fi__has_mma_for(l->card, FI_BF16);
+}
+
 static void fi__build_gemm(fi__lowering *l, const fi__group *group,
                            const fi__candidate *candidate) {
     fi__value anchor = group->anchor, left = anchor->inputs[0], right = anchor->inputs[1];
@@ -30846,10 +33953,11 @@ static void fi__build_gemm(fi__lowering *l, const fi__group *group,
     fi__product plain = FI__ZERO;
     plain.anchor = anchor;
     plain.origin = anchor->origin;
-    plain.gemm.operand_type = fi__matrix_type(l, anchor);
+    bool widens = fi__widens_operands(l, anchor);
+    plain.gemm.operand_type = widens ? FI_F32 : fi__matrix_type(l, anchor);
+    plain.gemm.right_type = widens ? FI_F32 : fi__right_type(l, anchor);
     plain.gemm.allows_tf32 = plain.gemm.operand_type == FI_F32 &&
-                             fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT &&
-                             !anchor->is_weight;
+                             fi__suits_tensor_cores(l, anchor) && !anchor->is_weight;
     plain.gemm.batch = fi__dim(left, 0);
     plain.gemm.depth = fi__dim(left, 2);
     plain.gemm.columns = fi__dim(right, 2);
@@ -30891,25 +33999,46 @@ static double fi__window_elements(fi__value anchor, int64_t (*measure)(fi__size 
            (double)measure(fi__span(&filter->shape, 2, fi__rank(filter)));
 }
 
+/* cuBLASLt has no unsigned operands, nor two in E5M2, and wants rows of whole vectors. */
+static bool fi__takes_bytes(const fi__card *card, fi__value anchor) {
+    fi__value right = anchor->inputs[1];
+    fi_type a = anchor->inputs[0]->type, b = right->type;
+    bool is_conv = anchor->primitive == FI__CONV;
+    fi__size depth = fi__span(&right->shape, 1, is_conv ? fi__rank(right) : 2);
+    fi__size outputs =
+        is_conv ? fi__size_over(fi__dim(right, 0), anchor->as.conv.groups) : fi__dim(right, 2);
+    bool has_types = fi__is_fp8_operand(a)
+                         ? card->features & FI__HAS_FP8 && (a != FI_F8_E5M2 || a != b)
+                         : a == FI_I8 && b == FI_I8;
+    return has_types && fi__is_vector_aligned(depth, a) &&
+           fi__is_vector_aligned(outputs, anchor->type);
+}
+
 void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static const char *const names[] = {"gemm.0", "gemm.1", "gemm.2"};
     const double share_of_peak = 0.4932;
     const double most_chunks = 4096; /* each takes launches of its own */
     fi__value anchor = group->anchor, x = anchor->inputs[0], filter = anchor->inputs[1];
-    fi_type type = fi__matrix_type(l, anchor);
+    bool widens = fi__widens_operands(l, anchor);
+    fi_type type = widens ? FI_F32 : fi__matrix_type(l, anchor);
     bool is_conv = anchor->primitive == FI__CONV;
     double size = (double)fi_type_size(type);
-    if (!fi__is_float(type) || (is_conv && anchor->as.conv.transposed)) return;
-    if (type == FI_BF16 && !(l->card->features & FI__HAS_MMA)) return;
+    bool has_bytes = fi__has_byte_operands(anchor);
+    if (has_bytes ? !fi__takes_bytes(l->card, anchor) : !fi__is_float(type)) return;
+    if (is_conv && anchor->as.conv.transposed) return;
+    /* Tiles take such a weight as it is held. */
+    if (widens && filter->is_weight && (is_conv || fi__is_unit(anchor, 0))) return;
     if (is_conv &&
         size * fi__window_elements(anchor, fi__most) > most_chunks * FI__MOST_WINDOW_BYTES)
         return;
 
     double windows = fi__window_elements(anchor, fi__guess),
            results = (double)fi__guess(fi__count(anchor));
-    fi__unit unit = fi__is_half(type) ? FI__HALF_UNIT
-                    : type == FI_F64  ? FI__DOUBLE_UNIT
-                                      : FI__TF32_UNIT;
+    fi__unit unit = has_bytes                           ? FI__BYTE_UNIT
+                    : fi__is_half(type)                 ? FI__HALF_UNIT
+                    : type == FI_F64                    ? FI__DOUBLE_UNIT
+                    : fi__suits_tensor_cores(l, anchor) ? FI__TF32_UNIT
+                                                        : FI__FLOAT_UNIT;
     double microseconds =
         fi__launch_microseconds(l->card) +
         fi__streaming_microseconds(
@@ -30924,15 +34053,47 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__gemm_variant variant = {i, fi__mix(choices->bucket, (uint64_t)i)};
         if (fi__has_refused(l->blas, variant.tactic)) continue;
-        fi__candidate *candidate =
-            fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
-                        FI__COPY(l->job, &l->job->scratch, fi__gemm_variant, &variant, 1));
-        candidate->reads_plain_weight = fi__has_plain_weight(l, anchor);
+        fi__propose(l, choices, names[i], microseconds * (1 + 0.2 * i), fi__build_gemm,
+                    FI__COPY(l->job, &l->job->scratch, fi__gemm_variant, &variant, 1));
     }
 }
 #line 1 "src/tactics/gemv.c"
 /* Products of a few rows by a weight: the host's side of src/kernels/gemv.cuh. */
+#line 1 "src/tactics/packed.h"
+/* What the kernels that decode a packed weight share: the host's side of src/kernels/packed.cuh. */
+#ifndef FI__PACKED_H
+#define FI__PACKED_H
 
+
+
+typedef struct fi__decoder {
+    fi__value packed;
+    fi_type type, scale_type, zero_type; /* what it gives, and what it holds for each block */
+    int bits, zero_point;                /* the second unless it has several */
+    bool has_zero_points, has_codebook;
+    int64_t outputs, depth, row_bytes;
+    int64_t block; /* a power of two */
+} fi__decoder;
+
+/* Whether the anchor's weight is packed in a way that those kernels can decode. */
+FI__LIB bool fi__as_decoder(const fi__lowering *l, fi__value anchor, fi__decoder *decoder);
+/* The bytes of scales and zero points for `codes` of a row, from the start of a block or within
+ * one. */
+FI__LIB int64_t fi__scaling_bytes(const fi__decoder *decoder, int64_t codes);
+/* As DECODES_IN_PAIRS. */
+FI__LIB bool fi__decodes_in_pairs(const fi__decoder *decoder);
+/* Those that one code takes of a thread. */
+FI__LIB double fi__decoding_instructions(const fi__decoder *decoder);
+/* The settings and the arguments of packed.cuh. */
+FI__LIB void fi__pass_packed_weight(fi__lowering *l, fi__kernel_desc *desc,
+                                    const fi__decoder *decoder);
+
+static inline double fi__packed_bytes(const fi__decoder *d) {
+    return (double)d->outputs * (double)(d->row_bytes + fi__scaling_bytes(d, d->depth));
+}
+
+#endif
+#line 3 "src/tactics/gemv.c"
 
 #include <math.h>
 
@@ -30940,10 +34101,10 @@ enum {
     FI__GEMV_LANES = 4,
     FI__QUAD_BYTES = 4 * FI__VECTOR_BYTES, /* of a row, in one step of a warp */
     FI__MOST_GEMV_LOADS = 16,              /* that a thread has in flight */
+    FI__MOST_PACKED_LOADS = 8,             /* the same; decoding needs more warps, and more code */
     FI__MOST_SCALAR_SUMS = 16,             /* of a thread, without tensor cores */
     FI__MOST_GEMV_REGISTERS = 128,
-    FI__REGISTER_FILE = 1 << 16,
-    FI__GEMV_BYTES_IN_FLIGHT = 64 << 10 /* on a multiprocessor, which saturates memory */
+    FI__REGISTER_FILE = 1 << 16
 };
 
 typedef struct fi__gemv_variant {
@@ -30955,16 +34116,19 @@ typedef struct fi__gemv_variant {
 typedef struct fi__gemv {
     const fi__gemv_variant *variant;
     fi_type type;
-    bool uses_mma, has_prologue;
-    int rows; /* the most that the kernel takes */
+    bool uses_mma, has_prologue, has_gate;
+    fi__decoder decoder; /* its `packed` is NULL for a plain weight */
+    int parts;           /* vectors of the left operand that one of the weight meets */
+    int rows;            /* the most that the kernel takes */
     int threads, steps;
     int occupancy; /* the blocks whose registers must fit on a multiprocessor */
-    int64_t row_bytes, rounds, tiles, blocks;
+    int64_t row_bytes, left_bytes, rounds, tiles, blocks;
+    int64_t room; /* the blocks that the card holds at once */
     int64_t left_start, left_stride, shared_bytes;
 } fi__gemv;
 
 static bool fi__gemv_uses_mma(const fi__lowering *l, fi__value anchor, fi_type type) {
-    if (type == FI_F16) return true;
+    if (type == FI_F16 || fi__has_byte_operands(anchor)) return true;
     /* One row of float32 is no slower in full precision. */
     bool allows_tf32 =
         !fi__is_unit(anchor, 1) && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
@@ -30980,11 +34144,31 @@ static int64_t fi__round_bytes(const fi__gemv *g) {
     return g->variant->outputs * fi__ceil_div(g->row_bytes, g->rounds);
 }
 
+/* See Sums in gemv_packed.cuh. */
+static bool fi__spreads_parts(const fi__gemv *g) {
+    return g->uses_mma && fi__is_half(g->type) && g->parts > 1 && g->rows * g->parts <= 8;
+}
+
+/* Those that a step's scales and zero points fill, and that decoding them keeps. */
+static int fi__scaling_registers(const fi__decoder *d, int octets) {
+    const int for_a_zero_point = 2, for_a_codebook = 6;
+    int blocks = (int)fi__ceil_div(8 * FI__VECTOR_BYTES / d->bits, d->block);
+    int scales = (int)fi__ceil_div(octets * (int64_t)fi_type_size(d->scale_type), 4);
+    return blocks * (scales + d->has_zero_points * for_a_zero_point * octets) +
+           d->has_codebook * for_a_codebook * octets;
+}
+
 /* A guess, for a thread that has so many steps in flight. */
 static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int steps) {
     const int for_addresses = 32, most_left_vectors = 8;
     int octets = g->variant->outputs / 8, weights = 4 * steps * octets, multiplying;
-    if (g->uses_mma) {
+    if (g->decoder.packed) {
+        const int for_decoding = 8;
+        int tiles = fi__spreads_parts(g) ? g->parts : 2 * ((g->rows + 7) / 8);
+        weights += steps * fi__scaling_registers(&g->decoder, octets);
+        multiplying = for_decoding + (g->uses_mma ? 2 * tiles * FI__MAX(octets, 2)
+                                                  : (g->rows + 6) * octets + 8 * g->rows);
+    } else if (g->uses_mma) {
         int tiles = (g->rows + 7) / 8, left = tiles * (g->has_prologue ? 2 : steps);
         /* A lone octet is paired with zeros. */
         multiplying = 2 * tiles * FI__MAX(octets, 2) + 4 * FI__MIN(left, most_left_vectors) +
@@ -30998,27 +34182,37 @@ static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int ste
     return for_addresses + weights + FI__MAX(multiplying, before);
 }
 
+/* The compiler decodes far ahead, and these ways to decode leave it more than 128 registers hold.
+ */
+static bool fi__decodes_widely(const fi__gemv *g) {
+    const fi__decoder *d = &g->decoder;
+    return d->packed &&
+           (d->has_codebook || d->zero_type != FI_U8 || d->bits == 2 ||
+            d->block * d->bits < 8 * FI__VECTOR_BYTES || (!g->uses_mma && g->rows > 1));
+}
+
 static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
     const int most_threads = 1024; /* on a multiprocessor of any card */
     int64_t steps = fi__ceil_div(g->row_bytes, (int64_t)g->variant->warps * FI__QUAD_BYTES);
-    int most = FI__MOST_GEMV_LOADS * 8 / g->variant->outputs;
+    int most =
+        (g->decoder.packed ? FI__MOST_PACKED_LOADS : FI__MOST_GEMV_LOADS) * 8 / g->variant->outputs;
     while (most > 1 && fi__gemv_registers(group, g, most) > FI__MOST_GEMV_REGISTERS) most--;
     g->steps = (int)fi__even_share(steps, most);
     g->rounds = fi__ceil_div(steps, g->steps);
     int registers = FI__MIN((int)fi__round_up(fi__gemv_registers(group, g, g->steps), 8),
                             (int)FI__MOST_GEMV_REGISTERS);
+    if (fi__decodes_widely(g)) registers = 2 * FI__MOST_GEMV_REGISTERS;
     g->occupancy = FI__MIN(FI__REGISTER_FILE / registers, most_threads) / g->threads;
 }
 
-/* Where the next launch can start early, half of the card is left for it to load its own weight. */
+/* Blocks that start early crowd onto the first multiprocessors to come free, and memory is
+   saturated only if nearly all of them load. So the grid fills the card where it can. */
 static void fi__divide_outputs(const fi__card *card, int64_t outputs, fi__gemv *g) {
     int fitting = g->occupancy;
     while (fitting > 1 && fi__shared_bytes_each(card, fitting) < g->shared_bytes) fitting--;
-    int64_t room = fitting * card->multiprocessors / (card->features & FI__HAS_PDL ? 2 : 1);
-    int64_t enough =
-        fi__ceil_div(FI__GEMV_BYTES_IN_FLIGHT, fi__round_bytes(g)) * card->multiprocessors;
+    g->room = fitting * (int64_t)card->multiprocessors;
     g->tiles = fi__ceil_div(outputs, g->variant->outputs);
-    g->blocks = fi__even_share(g->tiles, FI__MAX(FI__MIN(room, enough), 1));
+    g->blocks = fi__even_share(g->tiles, g->room);
 }
 
 static void fi__lay_out_gemv(fi__gemv *g) {
@@ -31028,7 +34222,8 @@ static void fi__lay_out_gemv(fi__gemv *g) {
     /* Teams exchange their totals where the partial sums will be. */
     g->left_start = FI__MAX(partials, g->threads * (int64_t)sizeof(double));
     /* Two neighbouring rows are read at once, and so lie in different banks. */
-    g->left_stride = fi__round_up(g->row_bytes, bank_bytes) + FI__QUAD_BYTES;
+    g->left_stride = fi__round_up(g->left_bytes, bank_bytes) +
+                     (g->parts > 1 ? (int)FI__VECTOR_BYTES : (int)FI__QUAD_BYTES);
     g->shared_bytes = g->has_prologue ? g->left_start + g->rows * g->left_stride : partials;
 }
 
@@ -31038,11 +34233,20 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
     fi__gemv g = FI__ZERO;
     g.variant = v;
     g.has_prologue = has_prologue;
+    g.has_gate = group->gate && fi__pin(fi__dim(anchor, 2)) % v->outputs == 0;
     g.type = fi__matrix_type(l, anchor);
     g.uses_mma = fi__gemv_uses_mma(l, anchor, g.type);
     g.rows = (int)fi__bucket_of(fi__most(fi__dim(anchor, 1))).most;
+    /* A loop keeps its batch, but elsewhere rows vary, and one kernel should serve them all. */
+    if (g.uses_mma && !fi__runs_in_steps(l->schedule) && !fi__is_fixed(fi__dim(anchor, 1)))
+        g.rows = FI__FEW_ROWS;
     g.threads = 32 * v->warps;
-    g.row_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
+    g.row_bytes = g.left_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
+    g.parts = 1;
+    if (fi__as_decoder(l, anchor, &g.decoder)) {
+        g.row_bytes = g.decoder.row_bytes;
+        g.parts = 8 * (int)fi_type_size(g.type) / g.decoder.bits;
+    }
     fi__lay_out_gemv(&g);
     fi__divide_depth(group, &g);
     fi__divide_outputs(l->card, fi__pin(fi__dim(anchor, 2)), &g);
@@ -31050,37 +34254,41 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
 }
 
 static double fi__gemv_weight_bytes(const fi__gemv *g) {
+    if (g->decoder.packed) return fi__packed_bytes(&g->decoder);
     return (double)g->tiles * g->variant->outputs * (double)g->row_bytes;
 }
 
-/* Whether blocks that start early fetch the rest of the weight to L2. It must last there while the
-   launches before them stream theirs, which are likely to be of its size. */
-static bool fi__gemv_prefetches(const fi__card *card, const fi__gemv *g) {
-    const double share_of_cache = 0.4;
-    return card->features & FI__HAS_PDL && (g->rounds > 1 || g->tiles > g->blocks) &&
-           fi__gemv_weight_bytes(g) <= share_of_cache * card->cache_bytes;
+/* Of a block, after its first. */
+static int64_t fi__later_rounds(const fi__gemv *g) {
+    return fi__ceil_div(g->tiles, g->blocks) * g->rounds - 1;
+}
+
+/* Blocks that start early fetch so many of those to L2. They must last there while the launches
+   before them stream their weights. */
+static int64_t fi__prefetched_rounds(const fi__card *card, const fi__gemv *g) {
+    const double share_of_cache = card->features & FI__HAS_PDL ? 0.18 : 0;
+    int64_t fitting =
+        (int64_t)(share_of_cache * card->cache_bytes) / (g->blocks * fi__round_bytes(g));
+    return FI__MIN(FI__MAX(fitting, g->decoder.packed != NULL), fi__later_rounds(g));
 }
 
 /* ---- Building ---- */
 
-static fi__kernel_desc fi__begin_gemv(fi__lowering *l, const fi__group *group) {
-    fi__value anchor = group->anchor;
-    fi__kernel_desc d = fi__plain_desc(l, "gemv", FI__GEMV_LANES, NULL);
-    fi__program *p = d.program;
-    d.skeleton = FI__EPILOGUE_SKELETON;
-    d.reads_table = true;
-    fi__walk outputs = {fi__make_shape(l->job, 1, &anchor->shape.dims[2]), 0, p->lanes, true};
-    fi__index vector =
-        fi__counter(p, "at.vector", fi__walk_length(&outputs), FI__BEFORE_ANCHOR, false);
-    fi__coordinates place = FI__ZERO;
-    if (!fi__is_unit(anchor, 1))
-        place.at[1] = fi__counter(p, "at.x", fi__dim(anchor, 1), FI__BEFORE_ANCHOR, false);
-    place.at[2] = fi__walk_to(p, &outputs, vector).at[0];
-    p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
-    fi__bind_anchor(p, anchor,
-                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
-    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
-    return d;
+static void fi__pass_gemv_weight(fi__lowering *l, fi__kernel_desc *d, fi__value anchor,
+                                 const fi__gemv *g) {
+    fi__set_macro(d, "IS_PACKED", g->decoder.packed != NULL);
+    fi__set_macro(d, "SPREADS_PARTS", fi__spreads_parts(g));
+    fi__set(d, "PARTS", g->parts);
+    if (g->decoder.packed) {
+        fi__set(d, "FILLS_TILES", g->decoder.outputs % g->variant->outputs == 0);
+        fi__pass_packed_weight(l, d, &g->decoder);
+        return;
+    }
+    fi__memref weight = fi__plain_weight(l, anchor->inputs[1], fi__right_type(l, anchor));
+    fi__pass_pointer(d, "weight", &weight);
+    fi__pass_long(d, "weight_stride", fi__filter_pitch(&weight));
+    d->program->origin = fi__join_origins(
+        l->job, d->program->origin, fi__join_origins(l->job, weight.views, weight.buffer->origin));
 }
 
 static void fi__pass_left(fi__lowering *l, fi__kernel_desc *d, const fi__group *group,
@@ -31103,30 +34311,28 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__value anchor = group->anchor;
     const fi__gemv_variant *v = (const fi__gemv_variant *)candidate->variant;
     const fi__gemv g = fi__gemv_of(l, group, v, candidate->runs_prologue);
-    fi__memref weight = fi__plain_weight(l, anchor);
-    fi__kernel_desc d = fi__begin_gemv(l, group);
-    fi__set_type(&d, "Element", g.type);
+    fi__kernel_desc d =
+        fi__begin_product(l, group, "gemv", FI__GEMV_LANES, g.has_gate ? group->gate : NULL);
+    d.reads_table = true;
+    fi__pass_gemv_weight(l, &d, anchor, &g);
     fi__set(&d, "DEPTH", fi__pin(fi__dim(anchor->inputs[0], 2)));
     fi__set(&d, "ROWS", g.rows);
     fi__set(&d, "OUTPUTS", v->outputs);
+    fi__set(&d, "SECTIONS", 1 + g.has_gate);
     fi__set(&d, "WARPS", v->warps);
     fi__set(&d, "STEPS", g.steps);
     fi__set(&d, "OCCUPANCY", g.occupancy);
     fi__set_macro(&d, "USES_MMA", g.uses_mma);
-    fi__pass_pointer(&d, "weight", &weight);
-    fi__pass_long(&d, "weight_stride", fi__in_bytes(weight.strides[2], g.type));
-    fi__pass_int(&d, "rows", fi__dim(anchor, 1));
-    fi__pass_int(&d, "outputs", fi__dim(anchor, 2));
     fi__pass_fixed(&d, "tiles", g.tiles);
-    fi__pass_fixed(&d, "prefetches", fi__gemv_prefetches(l->card, &g));
+    int64_t prefetched = fi__prefetched_rounds(l->card, &g);
+    fi__pass_fixed(&d, "prefetched_rounds", prefetched);
+    fi__pass_fixed(&d, "prefetches_ahead", prefetched < fi__later_rounds(&g));
     fi__pass_left(l, &d, group, &g);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks));
     launch->threads[0] = fi__fixed(g.threads / g.rows);
     launch->threads[1] = fi__fixed(g.rows);
     launch->shared_bytes = fi__fixed(g.shared_bytes);
-    launch->origin = fi__join_origins(
-        l->job, launch->origin, fi__join_origins(l->job, weight.views, weight.buffer->origin));
 }
 
 /* ---- Proposing ---- */
@@ -31141,44 +34347,66 @@ static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
 /* Those of a multiprocessor, to take in a tile's operands and to multiply them. */
 static double fi__gemv_tile_cycles(const fi__group *group, const fi__gemv *g) {
     const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32;
-    double outputs = g->variant->outputs, row_bytes = (double)g->row_bytes;
+    double outputs = g->variant->outputs, left_bytes = (double)g->left_bytes;
     double left_rows = g->has_prologue ? 0 : (double)fi__guess(fi__dim(group->anchor, 1));
-    double terms = g->uses_mma ? 0 : outputs * g->rows * row_bytes / (double)fi_type_size(g->type);
-    return fmax((outputs + left_rows) * row_bytes / bytes_per_cycle,
+    double terms = g->uses_mma ? 0 : outputs * g->rows * left_bytes / (double)fi_type_size(g->type);
+    return fmax((outputs * (double)g->row_bytes + left_rows * left_bytes) / bytes_per_cycle,
                 terms / scalar_terms_per_cycle);
+}
+
+/* The same, to decode a tile among so many blocks. Few warps leave the schedulers idle. */
+static double fi__gemv_decoding_cycles(const fi__gemv *g, double blocks) {
+    const double lanes_per_cycle = 110, for_each_round = 100;
+    if (!g->decoder.packed) return 0;
+    double warps = blocks * g->variant->warps, rounds = (double)g->rounds;
+    double codes = (double)(g->variant->outputs * g->decoder.depth);
+    return (codes * fi__decoding_instructions(&g->decoder) + rounds * g->threads * for_each_round) /
+           (lanes_per_cycle * warps / (warps + 3));
 }
 
 /* Each block's first round, and then the slowest of device memory, a block's chain of rounds, and
    the busiest multiprocessor. */
-static double fi__gemv_microseconds(const fi__card *card, const fi__group *group,
+static double fi__gemv_microseconds(const fi__lowering *l, const fi__group *group,
                                     const fi__gemv *g) {
+    const fi__card *card = l->card;
     const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150;
-    double round_cycles = fi__gemv_prefetches(card, g) ? 500 : 1000;
+    bool is_prefetched = fi__prefetched_rounds(card, g) == fi__later_rounds(g);
+    double round_cycles = is_prefetched || g->decoder.packed ? 500 : 1000;
     if (!g->uses_mma && !g->has_prologue) round_cycles += 200 * (g->rows - 1); /* a load for each */
     double tiles = (double)fi__ceil_div(g->tiles, g->blocks),
            neighbours = (double)fi__ceil_div(g->blocks, card->multiprocessors);
     double first = (double)(g->blocks * fi__round_bytes(g)),
            rest = fi__gemv_weight_bytes(g) - first;
     double chain = (tiles * (double)g->rounds - 1) * round_cycles + tiles * epilogue_cycles;
-    double busy = neighbours * tiles * fi__gemv_tile_cycles(group, g),
-           tie_breaker = 0.01 * (chain + busy);
-    return fi__launch_microseconds(card) + first / rate +
-           fmax(rest / rate, fmax(chain, busy) / card->cycles) +
-           (neighbours * fi__prologue_cycles(group, g) + tie_breaker) / card->cycles;
+    double decoding = neighbours * tiles * fi__gemv_decoding_cycles(g, neighbours);
+    double busy = fmax(neighbours * tiles * fi__gemv_tile_cycles(group, g), decoding);
+    double tie_breaker = 0.01 * (chain + busy), unhidden = 0.3 * decoding;
+    /* In a step, it is ready while the launch before still runs, and the next if there is room. */
+    bool is_early = fi__runs_in_steps(l->schedule) && card->features & FI__HAS_PDL;
+    double taken = (double)g->blocks / (double)g->room;
+    double busy_share = is_early ? fmin((is_prefetched ? 2 : 1.1) * taken, 1) : 1;
+    return (is_early ? 0.4 + 0.3 * taken : 1) * fi__launch_microseconds(card) + first / rate +
+           fmax(rest / (busy_share * rate), fmax(chain, busy) / card->cycles) +
+           (neighbours * fi__prologue_cycles(group, g) + unhidden + tie_breaker) / card->cycles;
 }
 
 static bool fi__suits_gemv(const fi__lowering *l, fi__value anchor) {
     const int64_t longest = 1 << 26; /* the kernel counts outputs and a row's bytes in 32 bits */
     fi_type type = fi__matrix_type(l, anchor);
     fi__size depth = fi__dim(anchor->inputs[0], 2);
-    return fi__has_plain_weight(l, anchor) && fi__has_few_rows(anchor) &&
-           (fi__is_half(type) || type == FI_F32) && fi__is_vector_aligned(depth, type) &&
+    fi__decoder decoder;
+    if (fi__packed_weight(anchor) && !fi__as_decoder(l, anchor, &decoder)) return false;
+    bool has_type = fi__is_half(type) || type == FI_F32 ||
+                    (fi__has_byte_operands(anchor) &&
+                     (fi__is_byte_integer(type) || l->card->features & FI__HAS_FP8));
+    return fi__has_few_rows(anchor) && has_type && fi__is_vector_aligned(depth, type) &&
            fi__most(depth) < longest && fi__most(fi__dim(anchor, 2)) < longest;
 }
 
 static bool fi__gemv_fits(const fi__card *card, const fi__group *group, const fi__gemv *g) {
-    return g->shared_bytes <= card->shared_bytes &&
-           (g->uses_mma || g->rows * g->variant->outputs / 8 <= FI__MOST_SCALAR_SUMS) &&
+    return g->occupancy && g->shared_bytes <= card->shared_bytes &&
+           (g->uses_mma || g->rows * g->variant->outputs / 8 <=
+                               FI__MOST_SCALAR_SUMS / (g->decoder.packed ? 2 : 1)) &&
            (!g->has_prologue || fi__suits_prologue(group, g->threads / g->rows, FI__GEMV_LANES));
 }
 
@@ -31194,9 +34422,10 @@ void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choi
         if (!fi__gemv_fits(l->card, group, &g)) continue;
         fi__candidate *candidate =
             fi__propose(l, choices, g.variant->names[g.has_prologue],
-                        fi__gemv_microseconds(l->card, group, &g), fi__build_gemv, g.variant);
+                        fi__gemv_microseconds(l, group, &g), fi__build_gemv, g.variant);
         candidate->runs_prologue = g.has_prologue;
-        candidate->reads_plain_weight = true;
+        candidate->runs_gate = g.has_gate;
+        candidate->decodes_weight = true;
     }
 }
 #line 1 "src/tactics/lower.c"
@@ -31229,6 +34458,8 @@ static void fi__describe_launches(fi__lowering *l, const fi__group *group, int f
         fi__launch *launch = &l->launches.items[at];
         /* A copy that only suits an operand to the tactic is part of the anchor's work. */
         if (!launch->origin && group->anchor) launch->origin = group->anchor->origin;
+        if (group->anchor && launch->candidates)
+            launch->why_in_floats = group->anchor->why_in_floats;
         if (launch->boundary) continue;
         launch->boundary =
             at == l->launches.count - 1 ? group->boundary : "its operator takes several launches";
@@ -31255,6 +34486,11 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
         fi__lower_join(l, last);
     else lowerings[group->anchor ? group->anchor->primitive : FI__MAP](l, group);
     fi__describe_launches(l, group, first);
+    if (group->extremes)
+        fi__set_memref(&l->memrefs, group->extremes, fi__destination(l, group->extremes));
+    FI__EACH (fi__value, scalar, group->scalars)
+        fi__set_memref(&l->memrefs, *scalar, fi__destination(l, *scalar));
+    if (group->gate) group = &group->gate->maps;
     FI__EACH (fi__value, stored, group->stores) {
         const fi__memref *memref = fi__destination(l, *stored);
         const fi__origin *latest = l->launches.count ? fi__last_launch(l)->origin : NULL;
@@ -31315,7 +34551,8 @@ fi__launches fi__lower(fi__lowering *l) {
     fi__cleanup lowered;
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     fi__find_states(l);
-    if (fi__runs_in_steps(s)) fi__store_tables(l);
+    fi__place_extremes(l);
+    fi__store_tables(l);
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);
         l->job->step = first ? first->step + 1 : 0;
@@ -31417,8 +34654,22 @@ void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
     FI__EACH (fi__value, stored, group->stores) {
         if (!fi__guard_equal(fi__count(*stored), fi__elements(shape))) continue;
         fi__coordinates own = fi__reshape_place(p, place, shape, &(*stored)->shape);
-        fi__store(p, fi__destination(l, *stored), &own, fi__evaluate(p, *stored, &own, is_inside));
+        fi__expr element = fi__evaluate(p, *stored, &own, is_inside);
+        fi__store(p, fi__destination(l, *stored), &own, element);
+        if (group->extremes && group->extremes->inputs[0] == *stored)
+            fi__join_extremes(p, fi__destination(l, group->extremes), element);
     }
+}
+
+void fi__store_scalars(fi__lowering *l, fi__kernel_desc *desc, const fi__group *group,
+                       const char *item) {
+    if (!group->scalars.count) return;
+    fi__program *p = desc->program;
+    const fi__coordinates only = FI__ZERO;
+    fi__index number = fi__counter(p, item, desc->items, FI__BEFORE_ANCHOR, false);
+    p->is_wanted = fi__both(p, p->is_wanted, fi__inside(p, number, fi__fixed(1)));
+    FI__EACH (fi__value, scalar, group->scalars)
+        fi__store(p, fi__destination(l, *scalar), &only, fi__evaluate(p, *scalar, &only, NULL));
 }
 
 void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *sums) {
@@ -31433,7 +34684,22 @@ void fi__lower_map(fi__lowering *l, const fi__group *group, const fi__memref *su
         fi__bind_anchor(desc.program, leader, sum);
     }
     fi__store_group(l, desc.program, group, &leader->shape, &place, NULL);
+    fi__store_scalars(l, &desc, group, "item");
     fi__end_map(l, &desc);
+}
+
+/* Of a tensor whose own kernel does not find them. */
+void fi__lower_extremes(fi__lowering *l, const fi__group *group) {
+    fi__value x = group->anchor->inputs[0];
+    const fi__placement *source = &l->schedule->placements[x->id];
+    fi__memref order = fi__new_memref(l->job, x, source->type, source->inner);
+    fi__coordinates place;
+    fi__kernel_desc desc = fi__begin_map(l, &x->shape, &order, -1, &place);
+    fi__expr element = fi__evaluate(desc.program, x, &place, NULL);
+    fi__join_extremes(desc.program, fi__destination(l, group->anchor), element);
+    fi__store_scalars(l, &desc, group, "item");
+    fi__end_map(l, &desc);
+    fi__last_launch(l)->work.is_copy = false;
 }
 
 /* `place` is within the part of it that is written. */
@@ -31502,14 +34768,12 @@ static const fi__origin *fi__origin_of_weight(fi__lowering *l, fi__value value, 
     return origin;
 }
 
-bool fi__is_resident(fi__lowering *l, const fi__memref *memref) {
+void fi__fill(fi__lowering *l, const fi__memref *memref) {
     fi__table seen = FI__ZERO;
-    if (!memref->value->is_weight) return false;
-    memref->buffer->origin = fi__origin_of_weight(l, memref->value, &seen);
-    return !l->weights || fi__table_get(l->weights, fi__storage_key(memref->buffer));
-}
-
-void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref) {
+    if (memref->value->is_weight) {
+        memref->buffer->origin = fi__origin_of_weight(l, memref->value, &seen);
+        if (!l->weights || fi__table_get(l->weights, fi__storage_key(memref->buffer))) return;
+    }
     fi__copy_into(l, memref->value, memref);
     fi__last_launch(l)->boundary =
         "the tactic that reads it needs it in memory, in this layout and type";
@@ -31517,7 +34781,7 @@ void fi__copy_for_tactic(fi__lowering *l, const fi__memref *memref) {
 
 fi__memref fi__materialize(fi__lowering *l, fi__value value, fi_type type, int inner) {
     fi__memref memref = fi__new_memref(l->job, value, type, inner);
-    if (!fi__is_resident(l, &memref)) fi__copy_for_tactic(l, &memref);
+    fi__fill(l, &memref);
     return memref;
 }
 
@@ -31526,7 +34790,8 @@ static bool fi__is_dense_and_aligned(const fi__memref *memref, const fi__shape *
         if (!fi__surely_is(shape->dims[axis], 1) &&
             !fi__surely_equal(memref->strides[axis], fi__span(shape, axis + 1, shape->rank)))
             return false;
-    return fi__fills_lanes(memref->offset, fi__lanes_for(memref->type));
+    return fi__fills_lanes(memref->offset,
+                           fi_type_size(memref->type) == 1 ? 16 : fi__lanes_for(memref->type));
 }
 
 fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
@@ -31539,121 +34804,347 @@ fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
     return memref;
 }
 #line 1 "src/tactics/mma.c"
-/* Implicit GEMM on mma.sync: the host's side of src/kernels/conv_mma.cuh. */
+/* Implicit GEMM on mma.sync, or on plain arithmetic: the host's side of src/kernels/conv_mma.cuh.
+ */
 
 
 #include <math.h>
 
-typedef struct fi__mma_variant {
-    const char *name;
+/* As in conv_products.cuh. */
+typedef enum fi__arithmetic {
+    FI__ONE_MMA,
+    FI__SHORT_SUMS,
+    FI__SPLIT_TF32,
+    FI__PLAIN_ARITHMETIC
+} fi__arithmetic;
+
+enum { FI__SPLIT_NAMES = 4, FI__FEWEST_STAGES_IN_A_SPLIT = 4 };
+
+typedef struct fi__mma_form {
+    const char *names[FI__SPLIT_NAMES + 1]; /* for 1, 2, 4 and 8 splits, and for short sums */
+    bool has_halo;
     int rows, columns, warps_down, warps_across;
-    int depth; /* vectors in a stage */
-    int stages, occupancy;
+    int depth;             /* vectors in a stage */
+    int stages, occupancy; /* the most that are of use */
+    int most_splits;
+} fi__mma_form;
+
+/* A form, as it fits a card and a convolution. */
+typedef struct fi__mma_variant {
+    const fi__mma_form *form;
+    fi__arithmetic arithmetic;
+    int stages, occupancy, splits;
+    bool is_line, rounds_operands;  /* to TF32 */
+    int64_t stage_taps, pixel_rows; /* in a stage */
+    int64_t stage_count, stage_bytes;
+    fi__size tiles_along[2], pixel_tiles, tiles;
 } fi__mma_variant;
 
-static fi__tile fi__mma_tile(const fi__mma_variant *v) {
-    int threads = 32 * v->warps_down * v->warps_across;
-    fi__tile tile = {
-        v->rows, v->columns,   v->rows / v->warps_down,       v->columns / v->warps_across,
-        threads, v->occupancy, v->rows * v->columns / threads};
-    /* Fragments and the loader's state count as sums do. */
-    tile.sum_registers += v->rows / v->warps_down / 4 + 4 * v->rows * v->depth / threads + 16;
+static int fi__mma_threads(const fi__mma_form *f) { return 32 * f->warps_down * f->warps_across; }
+
+/* ---- Fitting ---- */
+
+/* False if the form does not suit the convolution. */
+static bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v) {
+    const fi__mma_form *f = v->form;
+    int64_t vectors = fi__ceil_div(conv->channel_bytes, FI__VECTOR_BYTES);
+    v->is_line = f->has_halo && fi__surely_is(conv->result[1], 1) && conv->taps[1] == 1;
+    v->rounds_operands = conv->type == FI_F32;
+    v->stage_taps = f->has_halo ? conv->all_taps : 1;
+    v->stage_count = fi__ceil_div(conv->all_taps / v->stage_taps * vectors, f->depth);
+    v->pixel_tiles = f->has_halo ? conv->batch : fi__size_ceil_over(conv->pixels, f->rows);
+    v->pixel_rows = f->has_halo ? 1 : f->rows;
+    const int64_t width = v->is_line ? f->rows : 16, sides[] = {width, f->rows / width};
+    for (int i = 0; i < 2; i++) {
+        v->tiles_along[i] =
+            f->has_halo ? fi__size_ceil_over(conv->result[i], sides[i]) : fi__fixed(1);
+        if (!f->has_halo) continue;
+        if (conv->stride[i] > 1 || conv->all_taps == 1) return false;
+        v->pixel_rows *= sides[i] + (conv->taps[i] - 1) * conv->dilation[i];
+        v->pixel_tiles = fi__size_mul(v->pixel_tiles, v->tiles_along[i]);
+    }
+    int64_t padded_rows = f->has_halo ? fi__round_up(v->pixel_rows, 8) + 8 / f->depth : f->rows;
+    v->stage_bytes = (padded_rows + v->stage_taps * f->columns) * f->depth * FI__VECTOR_BYTES;
+    v->tiles = fi__size_times(v->pixel_tiles, fi__ceil_div(conv->outputs, f->columns));
+    return fi__most(v->tiles) < 1 << 30 && (!f->has_halo || vectors > f->depth / 2);
+}
+
+/* Fragments and the loader's state count as sums do. */
+static fi__tile fi__mma_tile(const fi__card *card, const fi__mma_variant *v) {
+    const fi__mma_form *f = v->form;
+    int threads = fi__mma_threads(f), sums = f->rows * f->columns / threads;
+    int warp_rows = f->rows / f->warps_down, fragments = warp_rows / 4;
+    int pixels = (int)fi__ceil_div(v->pixel_rows * f->depth, threads);
+    int copies = pixels + (int)fi__ceil_div(v->stage_taps * f->columns * f->depth, threads);
+    /* For Blackwell, ptxas spills the largest tiles in TF32. */
+    int rounding = !v->rounds_operands                       ? 0
+                   : card->capability >= 100 && !f->has_halo ? 3 * fragments
+                                                             : fragments;
+    /* By arithmetic. The compiler overlaps the steps of a stage, if it has several. */
+    const int extras[] = {rounding, sums + 24, sums + fragments + (f->depth > 2 ? 24 : 8),
+                          fragments + 24};
+    int registers = sums + fragments + extras[v->arithmetic] +
+                    (f->has_halo ? pixels + 8 : 4 * pixels) +
+                    (card->features & FI__HAS_MMA ? 0 : 4 * copies) + 16;
+    fi__tile tile = {f->rows, f->columns,   warp_rows, f->columns / f->warps_across,
+                     threads, v->occupancy, registers};
     return tile;
 }
 
-static int fi__mma_shared_bytes(const fi__mma_variant *v) {
-    return v->stages * (v->rows + v->columns) * v->depth * FI__VECTOR_BYTES;
+/* Gives it as many blocks on a multiprocessor as leave each enough stages and registers. Without
+   cp.async only one stage is ever in flight, and it needs no room until the last is spent. */
+static bool fi__fit_mma_stages(const fi__card *card, fi__mma_variant *v) {
+    const fi__mma_form *f = v->form;
+    bool is_async = card->features & FI__HAS_MMA;
+    for (v->occupancy = f->occupancy; v->occupancy; v->occupancy--) {
+        int64_t room = fi__shared_bytes_each(card, v->occupancy) / v->stage_bytes;
+        int fewest = !is_async ? 1 : v->occupancy > 2 && !f->has_halo ? 3 : 2;
+        v->stages = (int)FI__MIN(room, is_async ? f->stages : 2);
+        if (v->stages < fewest) continue;
+        fi__tile tile = fi__mma_tile(card, v);
+        if (fi__spare_registers(&tile) >= 0) return true;
+    }
+    return false;
 }
 
-static int64_t fi__mma_stage_count(const fi__planar_conv *conv, const fi__mma_variant *v) {
-    return fi__ceil_div(conv->all_taps * fi__ceil_div(conv->channel_bytes, FI__VECTOR_BYTES),
-                        v->depth);
+/* Where the tiles are many, fewer blocks share each, so that the counters suffice. */
+static fi__size fi__mma_splits(const fi__mma_variant *v) {
+    if (v->splits == 1) return fi__fixed(1);
+    fi__size room = fi__size_div(fi__fixed(FI__ARRIVAL_COUNTERS), v->tiles);
+    return fi__size_max(fi__size_min(room, fi__fixed(v->splits)), fi__fixed(1));
 }
 
-static fi__size fi__mma_blocks(const fi__planar_conv *conv, const fi__mma_variant *v) {
-    return fi__size_times(fi__size_ceil_over(conv->pixels, v->rows),
-                          fi__ceil_div(conv->outputs, v->columns));
+/* ---- The launch ---- */
+
+static void fi__set_mma(fi__kernel_desc *d, const fi__planar_conv *conv, const fi__mma_variant *v) {
+    const fi__mma_form *f = v->form;
+    fi__set(d, "TILE_M", f->rows);
+    fi__set(d, "WARPS_M", f->warps_down);
+    fi__set(d, "WARPS_N", f->warps_across);
+    fi__set(d, "DEPTH", f->depth);
+    fi__set(d, "STAGES", v->stages);
+    fi__set(d, "ARITHMETIC", v->arithmetic);
+    fi__set(d, "HAS_SHORT_VECTORS", conv->channel_bytes % FI__VECTOR_BYTES != 0);
+    fi__set_macro(d, "IS_SPLIT", v->splits > 1);
+    fi__set(d, "HALO", f->has_halo);
+    fi__set(d, "IS_LINE", v->is_line);
+    fi__set(d, "DILATION_X", f->has_halo ? conv->dilation[0] : 0);
+    fi__set(d, "DILATION_Y", f->has_halo ? conv->dilation[1] : 0);
+}
+
+static void fi__pass_mma_input(fi__kernel_desc *d, const fi__planar_conv *conv,
+                               const fi__planar_input *input, const fi__mma_variant *v) {
+    int64_t tap_vectors = fi__ceil_div(conv->channel_bytes, FI__VECTOR_BYTES);
+    fi__pass_pointer(d, "input", &input->memref);
+    fi__pass_long(d, "pixel_bytes", input->stride_bytes[0]);
+    fi__pass_long(d, "row_bytes", input->stride_bytes[1]);
+    fi__pass_long(d, "image_bytes", input->stride_bytes[2]);
+    fi__pass_int(d, "input_width", conv->input[0]);
+    fi__pass_int(d, "input_height", conv->input[1]);
+    fi__pass_fixed(d, "dilation_x", conv->dilation[0]);
+    fi__pass_fixed(d, "dilation_y", conv->dilation[1]);
+    fi__pass_fixed(d, "stage_count", v->stage_count);
+    fi__pass_fixed(d, "tap_vectors", tap_vectors);
+    fi__pass_divisor(d, "by_tap_vectors", fi__fixed(tap_vectors));
+    fi__pass_int(d, "tiles_across", v->tiles_along[0]);
+    fi__pass_int(d, "tiles_down", v->tiles_along[1]);
+    fi__pass_divisor(d, "by_tiles_across", v->tiles_along[0]);
+    fi__pass_divisor(d, "by_tiles_down", v->tiles_along[1]);
+}
+
+static void fi__pass_mma_splits(fi__lowering *l, fi__kernel_desc *d, fi__value anchor,
+                                const fi__mma_variant *v) {
+    int64_t blocks = FI__MIN(fi__most(v->tiles) * v->splits, (int64_t)FI__ARRIVAL_COUNTERS);
+    int64_t bytes = blocks * v->form->rows * v->form->columns * (int64_t)sizeof(float);
+    const fi__memref partials = fi__scratch_memref(l, anchor, fi__fixed(bytes));
+    const fi__size splits = fi__mma_splits(v);
+    fi__pass_output(d, "partials", &partials);
+    fi__pass_output(d, "counters", fi__arrival_counters(l));
+    fi__pass_int(d, "splits", splits);
+    fi__pass_divisor(d, "by_splits", splits);
 }
 
 static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate *candidate) {
-    const fi__mma_variant *v = (const fi__mma_variant *)candidate->variant;
+    fi__mma_variant v = *(const fi__mma_variant *)candidate->variant;
     fi__planar_conv conv;
     fi__as_planar_conv(l, group->anchor, &conv);
-    fi__tile tile = fi__mma_tile(v);
+    fi__cut_mma_tiles(&conv, &v);
+    fi__tile tile = fi__mma_tile(l->card, &v);
     fi__planar_input input = fi__planar_input_of(l, &conv);
-    int64_t stage_count = fi__mma_stage_count(&conv, v),
-            tap_vectors = fi__ceil_div(conv.channel_bytes, FI__VECTOR_BYTES);
 
     fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_mma");
-    fi__set(&d, "TILE_M", v->rows);
-    fi__set(&d, "WARPS_M", v->warps_down);
-    fi__set(&d, "WARPS_N", v->warps_across);
-    fi__set(&d, "DEPTH", v->depth);
-    fi__set(&d, "STAGES", v->stages);
-    fi__pass_pointer(&d, "input", &input.memref);
-    fi__pass_long(&d, "pixel_bytes", input.stride_bytes[0]);
-    fi__pass_long(&d, "row_bytes", input.stride_bytes[1]);
-    fi__pass_long(&d, "image_bytes", input.stride_bytes[2]);
-    fi__pass_int(&d, "input_width", conv.input[0]);
-    fi__pass_int(&d, "input_height", conv.input[1]);
-    fi__pass_fixed(&d, "dilation_x", conv.dilation[0]);
-    fi__pass_fixed(&d, "dilation_y", conv.dilation[1]);
-
-    fi__pass_fixed(&d, "stage_count", stage_count);
-    fi__pass_fixed(&d, "tap_vectors", tap_vectors);
-    fi__pass_divisor(&d, "by_tap_vectors", fi__fixed(tap_vectors));
-    fi__filter_order order = {FI__VECTOR_BYTES, 0, stage_count * v->depth};
-    fi__memref filter = fi__filter_for(l, group->anchor, &conv, &tile, &order, d.program->lanes);
-    fi__pass_long(&d, "filter_pitch",
-                  conv.has_plain_filter ? fi__filter_pitch(&filter) : fi__fixed(0));
+    fi__set_mma(&d, &conv, &v);
+    fi__pass_mma_input(&d, &conv, &input, &v);
+    fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
+    fi__pass_long(&d, "filter_pitch", fi__filter_pitch(&filter));
     fi__pass_fixed(&d, "outputs", conv.outputs);
-    fi__pass_tile(l, &d, &conv, &tile, &filter, fi__size_ceil_over(conv.pixels, v->rows),
-                  fi__fixed(0));
+    fi__pass_tile(l, &d, &conv, &tile, &filter, v.pixel_tiles, fi__fixed(0));
+    if (v.splits > 1) fi__pass_mma_splits(l, &d, group->anchor, &v);
 
-    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(&conv, v));
+    fi__size blocks = fi__size_mul(v.tiles, fi__mma_splits(&v));
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, blocks);
     launch->threads[0] = fi__fixed(tile.threads);
-    fi__spread_blocks(l, launch, fi__fixed(fi__mma_shared_bytes(v)));
+    fi__spread_blocks(l, launch, fi__fixed(v.stages * v.stage_bytes));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
+}
+
+/* ---- The cost model ---- */
+
+/* The products of a row, a column and a byte of depth that a multiprocessor does in a cycle. */
+static double fi__mma_rate(const fi__card *card, fi_type type, fi__arithmetic arithmetic) {
+    const double *rates = card->flops_per_cycle, share_of_peak = 0.75;
+    switch (arithmetic) {
+    case FI__SHORT_SUMS: return card->mma_flops_per_cycle * (card->slows_wide_sums ? 1.7 : 0.85);
+    case FI__SPLIT_TF32: return card->mma_flops_per_cycle / 3.3;
+    case FI__PLAIN_ARITHMETIC:
+        return share_of_peak * rates[FI__FLOAT_UNIT] * (double)fi_type_size(type) / 2;
+    default: break;
+    }
+    /* Integers are not slowed where float32 sums are. */
+    double speed_up = rates[FI__BYTE_UNIT] / rates[FI__HALF_UNIT];
+    return card->mma_flops_per_cycle * (fi__is_byte_integer(type) ? speed_up / 2 : 1);
+}
+
+/* Cycles for one block's stage: in arithmetic, or else in shared memory. A copy costs two reads,
+   and more if it takes only a sector of each line. */
+static double fi__mma_stage_cycles(const fi__card *card, const fi__planar_conv *conv,
+                                   const fi__mma_variant *v) {
+    const fi__mma_form *f = v->form;
+    double bytes = f->depth * FI__VECTOR_BYTES, taps = (double)v->stage_taps;
+    double multiplying =
+        taps * f->rows * f->columns * bytes / fi__mma_rate(card, conv->type, v->arithmetic);
+    double blocks = f->rows / 16.0 / f->warps_down, tall = f->has_halo ? (double)conv->taps[1] : 1;
+    double reuse = tall * blocks / (blocks + (tall - 1) * fmin((double)conv->dilation[1], blocks));
+    double read = taps * (f->rows * f->warps_across / reuse + f->columns * f->warps_down);
+    double written = ((double)v->pixel_rows + taps * f->columns) * (f->depth > 2 ? 2 : 3);
+    const double read_costs[] = {1, 1, 2, 3}; /* by arithmetic: some split or broadcast operands */
+    double moving = (read * read_costs[v->arithmetic] + written) * bytes / 110;
+    /* The two never overlap entirely. */
+    return fmax(multiplying + moving / 4, moving);
 }
 
 static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv *conv,
                                    const fi__mma_variant *v) {
-    /* Cycles for one block's stage: on the tensor cores, in shared memory, and at the least. */
-    double bytes = v->depth * FI__VECTOR_BYTES, rows = v->rows, columns = v->columns;
-    double multiplying = rows * columns * bytes / l->card->mma_flops_per_cycle;
-    double reading = (rows * (v->warps_across + 2) + columns * (v->warps_down + 2)) * bytes / 110;
-    double busy = fmax(multiplying, reading), latency = 250 + busy;
-    double blocks = ceil((double)fi__guess(fi__mma_blocks(conv, v)) / l->card->multiprocessors);
-    double stages = (double)fi__mma_stage_count(conv, v), storing = rows * columns / 10;
-    int occupancy = v->occupancy;
-    while (occupancy > 1 && fi__shared_bytes_each(l->card, occupancy) < fi__mma_shared_bytes(v))
-        occupancy--;
-    double cycles = fmax(blocks * (stages * busy + storing),
-                         ceil(blocks / occupancy) * (stages * latency + storing + 1500));
-    double computing = 1.0294 * cycles / fi__sustained_cycles(l->card);
-    return fmax(fi__launch_microseconds(l->card) + computing,
-                fi__streaming_microseconds(l->card, fi__image_bytes(conv)));
+    const fi__card *card = l->card;
+    double splits = (double)fi__guess(fi__mma_splits(v)), area = v->form->rows * v->form->columns;
+    double busy = fi__mma_stage_cycles(card, conv, v);
+    /* Through registers, a stage takes at least as long as a load from L2. */
+    double latency = card->features & FI__HAS_MMA ? 250 + busy : fmax(250 + busy, 600);
+    double blocks = ceil((double)fi__guess(v->tiles) * splits / card->multiprocessors);
+    double stages = ceil((double)v->stage_count / splits),
+           storing = area / (v->splits > 1 ? 4 : 10);
+    double joining = v->splits > 1 ? 3000 + splits * area / 16 : 0;
+    double cycles =
+        joining + fmax(blocks * (stages * busy + storing),
+                       ceil(blocks / v->occupancy) * (stages * latency + storing + 1500));
+    if (splits < v->splits) cycles *= 2; /* it would only repeat a variant with fewer */
+    double computing = 1.0294 * cycles / fi__sustained_cycles(card);
+    return fmax(fi__launch_microseconds(card) + computing,
+                fi__streaming_microseconds(card, fi__streamed_bytes(conv)));
 }
 
-void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    static const fi__mma_variant variants[] = {
-        {"mma.128x128", 128, 128, 2, 2, 4, 4, 2}, {"mma.256x64", 256, 64, 4, 1, 4, 3, 2},
-        {"mma.128x64", 128, 64, 2, 2, 4, 4, 3},   {"mma.128x32", 128, 32, 4, 1, 4, 4, 4},
-        {"mma.256x16", 256, 16, 4, 1, 4, 3, 3},   {"mma.64x64", 64, 64, 2, 2, 8, 4, 3},
-        {"mma.64x32", 64, 32, 4, 1, 8, 4, 4},     {"mma.32x32", 32, 32, 2, 2, 8, 6, 4}};
-    fi__planar_conv conv;
-    if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
-    const fi__planar_conv typical = fi__conv_at(&conv, fi__guess);
-    double packing = fi__packing_microseconds(l, &conv);
-    for (const fi__mma_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
-        if (fi__mma_shared_bytes(v) > l->card->shared_bytes ||
-            !fi__suits_groups(&conv, v->columns) ||
-            (v->columns >= 2 * conv.outputs && v->columns > 32))
+/* ---- The variants ---- */
+
+#define FI__MMA_NAMES(name)                                                                        \
+    { name, name ".split2", name ".split4", name ".split8", name ".sum16" }
+
+/* clang-format off */
+static const fi__mma_form fi__mma_forms[] = {
+    {FI__MMA_NAMES("mma.128x128"),         false, 128, 128, 2, 2, 4, 4, 2, 1},
+    {FI__MMA_NAMES("mma.256x64"),          false, 256,  64, 4, 1, 4, 3, 2, 1},
+    {FI__MMA_NAMES("mma.128x64"),          false, 128,  64, 2, 2, 4, 4, 3, 4},
+    {FI__MMA_NAMES("mma.128x32"),          false, 128,  32, 4, 1, 4, 4, 4, 1},
+    {FI__MMA_NAMES("mma.256x16"),          false, 256,  16, 4, 1, 4, 3, 3, 1},
+    {FI__MMA_NAMES("mma.64x64"),           false,  64,  64, 2, 2, 8, 4, 3, 8},
+    {FI__MMA_NAMES("mma.64x32"),           false,  64,  32, 4, 1, 8, 4, 4, 4},
+    {FI__MMA_NAMES("mma.32x32"),           false,  32,  32, 2, 2, 8, 6, 4, 4},
+    {FI__MMA_NAMES("mma.halo.256x128x32"), true,  256, 128, 4, 2, 2, 3, 1, 1},
+    {FI__MMA_NAMES("mma.halo.128x128x32"), true,  128, 128, 2, 4, 2, 3, 1, 4},
+    {FI__MMA_NAMES("mma.halo.256x64x32"),  true,  256,  64, 4, 2, 2, 3, 1, 1},
+    {FI__MMA_NAMES("mma.halo.128x64x32"),  true,  128,  64, 2, 2, 2, 3, 2, 4},
+    {FI__MMA_NAMES("mma.halo.512x32x32"),  true,  512,  32, 8, 1, 2, 3, 1, 1},
+    {FI__MMA_NAMES("mma.halo.256x32x32"),  true,  256,  32, 4, 1, 2, 3, 2, 1},
+    {FI__MMA_NAMES("mma.halo.256x32x64"),  true,  256,  32, 4, 1, 4, 2, 2, 1},
+    {FI__MMA_NAMES("mma.halo.128x32x32"),  true,  128,  32, 4, 1, 2, 3, 3, 1},
+    {FI__MMA_NAMES("mma.halo.128x32x64"),  true,  128,  32, 4, 1, 4, 3, 2, 1},
+    {FI__MMA_NAMES("mma.halo.64x32x64"),   true,   64,  32, 2, 2, 4, 3, 2, 1},
+    {FI__MMA_NAMES("mma.halo.256x16x32"),  true,  256,  16, 4, 1, 2, 3, 3, 1}};
+static const fi__mma_form fi__fma_forms[] = {
+    {FI__MMA_NAMES("fma.128x128"),         false, 128, 128, 2, 4, 4, 3, 1, 1},
+    {FI__MMA_NAMES("fma.128x64"),          false, 128,  64, 2, 2, 4, 3, 3, 4},
+    {FI__MMA_NAMES("fma.256x32"),          false, 256,  32, 4, 1, 4, 2, 2, 1},
+    {FI__MMA_NAMES("fma.128x32"),          false, 128,  32, 4, 1, 4, 3, 3, 1},
+    {FI__MMA_NAMES("fma.256x16"),          false, 256,  16, 4, 1, 4, 2, 2, 1},
+    {FI__MMA_NAMES("fma.64x64"),           false,  64,  64, 2, 2, 4, 3, 4, 8},
+    {FI__MMA_NAMES("fma.64x32"),           false,  64,  32, 2, 2, 4, 3, 4, 8}};
+/* clang-format on */
+
+/* wgmma has halos and splits too, whose guesses were fitted to timings. These must not take their
+   trials. */
+static double fi__toll_beside_wgmma(const fi__lowering *l, const fi__mma_variant *v) {
+    bool has_wgmma = l->card->features & FI__HAS_WGMMA && !l->job->options->portable &&
+                     v->arithmetic < FI__SPLIT_TF32;
+    return has_wgmma && (v->form->has_halo || v->splits > 1) ? 2 : 1;
+}
+
+static void fi__propose_forms(fi__lowering *l, fi__choices *choices, const fi__planar_conv *conv,
+                              const fi__mma_form *forms, int count, fi__arithmetic arithmetic) {
+    const fi__planar_conv typical = fi__conv_at(conv, fi__guess);
+    const double copying = fi__copying_microseconds(l, conv);
+    for (const fi__mma_form *f = forms; f < forms + count; f++) {
+        fi__mma_variant v = FI__ZERO;
+        v.form = f;
+        v.arithmetic = arithmetic;
+        if (!fi__suits_groups(conv, f->columns) ||
+            (f->columns >= 2 * conv->outputs && f->columns > 32) || !fi__cut_mma_tiles(conv, &v) ||
+            !fi__fit_mma_stages(l->card, &v))
             continue;
-        fi__propose(l, choices, v->name, fi__mma_microseconds(l, &typical, v) + packing,
-                    fi__build_mma, v)
-            ->reads_plain_weight = conv.has_plain_filter;
+        bool has_short_sums = arithmetic == FI__SHORT_SUMS;
+        int64_t most = has_short_sums
+                           ? 1
+                           : FI__MIN(v.stage_count / FI__FEWEST_STAGES_IN_A_SPLIT, f->most_splits);
+        for (int i = 0; (v.splits = 1 << i) <= FI__MAX(most, 1); i++) {
+            fi__mma_variant guessed = v;
+            fi__cut_mma_tiles(&typical, &guessed);
+            double microseconds =
+                fi__toll_beside_wgmma(l, &v) * fi__mma_microseconds(l, &typical, &guessed);
+            fi__propose(l, choices, f->names[has_short_sums ? FI__SPLIT_NAMES : i],
+                        microseconds + copying, fi__build_mma,
+                        FI__COPY(l->job, &l->job->scratch, fi__mma_variant, &v, 1));
+        }
     }
+}
+
+/* Operands narrower than their product are quantized codes, whose sums would overflow. */
+static bool fi__allows_short_sums(const fi__lowering *l, fi__value anchor) {
+    return l->job->options->fp16_sums &&
+           fi__precision_of(l->schedule, anchor) == FI_PRECISION_FP16 &&
+           fi__matrix_type(l, anchor) == FI_F16 && anchor->inputs[0]->type == anchor->type;
+}
+
+/* Exact matmuls are left to cuBLASLt. */
+void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    fi__value anchor = group->anchor;
+    bool is_split = fi__is_exact_float(l, anchor) && anchor->primitive == FI__CONV &&
+                    l->card->features & FI__HAS_MMA;
+    fi__planar_conv conv;
+    if (!(is_split || fi__suits_tensor_cores(l, anchor)) || !fi__as_planar_conv(l, anchor, &conv))
+        return;
+    const int count = FI__COUNT(fi__mma_forms);
+    fi__propose_forms(l, choices, &conv, fi__mma_forms, count,
+                      is_split ? FI__SPLIT_TF32 : FI__ONE_MMA);
+    if (fi__allows_short_sums(l, anchor))
+        fi__propose_forms(l, choices, &conv, fi__mma_forms, count, FI__SHORT_SUMS);
+}
+
+void fi__propose_fma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    fi__value anchor = group->anchor;
+    fi_type type = fi__matrix_type(l, anchor);
+    fi__planar_conv conv;
+    if ((type == FI_BF16 || (type == FI_F32 && anchor->primitive == FI__CONV)) &&
+        !fi__suits_tensor_cores(l, anchor) && fi__as_planar_conv(l, anchor, &conv))
+        fi__propose_forms(l, choices, &conv, fi__fma_forms, FI__COUNT(fi__fma_forms),
+                          FI__PLAIN_ARITHMETIC);
 }
 #line 1 "src/tactics/order.c"
 /* A merge sort that drops whatever falls behind the ranks that are wanted: one launch sorts tiles,
@@ -31847,8 +35338,275 @@ void fi__lower_order(fi__lowering *l, const fi__group *group) {
     fi__sort_into(&s, &best, bits, fi__size_times(s.wanted, (int64_t)1 << bits),
                   fi__destination(l, order));
 }
+#line 1 "src/tactics/packed_product.c"
+/* Products of many rows by a packed weight: the host's side of src/kernels/packed_product.cuh. */
+
+
+#include <math.h>
+
+enum {
+    FI__PANEL_ROW_BYTES = 128,
+    FI__SWIZZLE_BYTES = 1024, /* wgmma's stages start on a multiple of this */
+    FI__FEWEST_PACKED_STAGES = 3,
+    FI__MOST_PACKED_STAGES = 6
+};
+
+typedef struct fi__packed_variant {
+    const char *name;
+    bool uses_wgmma;
+    int rows, warps, lanes, splits, occupancy;
+} fi__packed_variant;
+
+/* A variant at one weight. */
+typedef struct fi__packed_tile {
+    const fi__packed_variant *variant;
+    fi__decoder decoder;
+    int outputs, threads, occupancy;
+    int64_t stage_codes, stage_count, stage_bytes, stages, shared_bytes;
+} fi__packed_tile;
+
+/* False if too few stages fit, or a stage has less than a vector of a row's codes. */
+static bool fi__fit_packed_tile(const fi__card *card, const fi__packed_variant *v,
+                                fi__packed_tile *t) {
+    const fi__decoder *d = &t->decoder;
+    t->variant = v;
+    t->outputs = 8 * v->lanes * v->warps;
+    t->threads = 32 * v->warps * v->splits;
+    t->stage_codes = v->splits * FI__PANEL_ROW_BYTES / (int)fi_type_size(d->type);
+    t->stage_count = fi__ceil_div(d->depth, t->stage_codes);
+    int64_t code_bytes = t->stage_codes * d->bits / 8, spare = v->uses_wgmma * FI__SWIZZLE_BYTES;
+    t->stage_bytes =
+        fi__round_up(v->splits * v->rows * FI__PANEL_ROW_BYTES +
+                         t->outputs * (code_bytes + fi__scaling_bytes(d, t->stage_codes)),
+                     v->uses_wgmma ? FI__SWIZZLE_BYTES : FI__PANEL_ROW_BYTES);
+    for (t->occupancy = v->occupancy;; t->occupancy--) {
+        int64_t fitting = (fi__shared_bytes_each(card, t->occupancy) - spare) / t->stage_bytes;
+        t->stages = FI__MIN(fitting, (int)FI__MOST_PACKED_STAGES);
+        if (t->occupancy == 1 || t->stages >= FI__FEWEST_PACKED_STAGES) break;
+    }
+    t->shared_bytes = spare + t->stages * t->stage_bytes;
+    return t->stages >= FI__FEWEST_PACKED_STAGES && code_bytes >= FI__VECTOR_BYTES;
+}
+
+static fi__size fi__row_tiles(fi__value anchor, const fi__packed_tile *t) {
+    return fi__size_ceil_over(fi__dim(anchor, 1), t->variant->rows);
+}
+
+static int64_t fi__packed_slices(const fi__packed_tile *t) {
+    return fi__ceil_div(t->decoder.outputs, t->outputs);
+}
+
+/* The epilogue has the registers that the fragments had. */
+static int fi__packed_fetch_ahead(const fi__program *p, const fi__packed_variant *v) {
+    const int spare = 32, most = 8;
+    int fitting = spare / FI__MAX(fi__fetched_registers(p, 1), 1);
+    return FI__MAX(FI__MIN(FI__MIN(fitting, most), v->rows / 4), 1);
+}
+
+static void fi__build_packed(fi__lowering *l, const fi__group *group,
+                             const fi__candidate *candidate) {
+    const fi__packed_variant *v = (const fi__packed_variant *)candidate->variant;
+    fi__value anchor = group->anchor;
+    fi__packed_tile t;
+    fi__as_decoder(l, anchor, &t.decoder);
+    fi__fit_packed_tile(l->card, v, &t);
+    fi__kernel_desc d = fi__begin_product(l, group, "packed_product", v->lanes, NULL);
+    fi__pass_packed_weight(l, &d, &t.decoder);
+    fi__set_macro(&d, "WGMMA_ROWS", v->uses_wgmma ? v->rows : 0);
+    fi__set(&d, "ROWS", v->rows);
+    fi__set(&d, "WARPS", v->warps);
+    fi__set(&d, "SPLITS", v->splits);
+    fi__set(&d, "STAGES", t.stages);
+    fi__set(&d, "STAGE_BYTES", t.stage_bytes);
+    fi__set(&d, "FETCH_AHEAD", fi__packed_fetch_ahead(d.program, v));
+    fi__set(&d, "OCCUPANCY", t.occupancy);
+
+    int64_t size = (int64_t)fi_type_size(t.decoder.type);
+    int64_t left_bytes = fi__round_up(t.decoder.depth * size, FI__VECTOR_BYTES);
+    fi__value padded = fi__pad_to(l->g, anchor->inputs[0], 2, fi__fixed(left_bytes / size));
+    fi__memref left = fi__dense_operand(l, padded, t.decoder.type, &d.program->origin);
+    fi__pass_pointer(&d, "left", &left);
+    fi__pass_fixed(&d, "left_bytes", left_bytes);
+    fi__pass_fixed(&d, "stage_count", t.stage_count);
+    fi__size row_tiles = fi__row_tiles(anchor, &t);
+    fi__pass_tile_order(&d, fi__fixed(t.decoder.outputs * t.decoder.row_bytes),
+                        fi__size_times(fi__dim(anchor, 1), left_bytes), row_tiles,
+                        fi__packed_slices(&t), fi__fixed(0));
+
+    fi__launch *launch =
+        fi__add_kernel(l, &d, candidate->name, fi__size_times(row_tiles, fi__packed_slices(&t)));
+    launch->threads[0] = fi__fixed(t.threads);
+    fi__spread_blocks(l, launch, fi__fixed(t.shared_bytes));
+}
+
+/* Those of a multiprocessor for one block's stage: on the tensor cores, to issue, or to load. */
+static double fi__packed_stage_cycles(const fi__card *card, const fi__packed_tile *t) {
+    const fi__packed_variant *v = t->variant;
+    const double schedulers = 4, for_each_warp = 90, bytes_per_cycle = 50, share_of_peak = 0.9;
+    double codes = (double)(t->outputs * t->stage_codes);
+    double flops = codes * v->rows * (double)fi_type_size(t->decoder.type);
+    double rate = v->uses_wgmma ? card->flops_per_cycle[FI__HALF_UNIT] : card->mma_flops_per_cycle;
+    double products = v->uses_wgmma ? 0 : flops / 4096 * (1 + 1.0 / v->lanes);
+    double instructions = codes / 32 * fi__decoding_instructions(&t->decoder) + products +
+                          for_each_warp * t->threads / 32;
+    return fmax(fmax(flops / rate, instructions / schedulers) / share_of_peak,
+                (double)t->stage_bytes / bytes_per_cycle);
+}
+
+static double fi__packed_microseconds(const fi__card *card, fi__value anchor,
+                                      const fi__packed_tile *t) {
+    double rows = (double)fi__guess(fi__dim(anchor, 1)), stages = (double)t->stage_count;
+    double tiles = ceil(rows / t->variant->rows) * (double)fi__packed_slices(t);
+    double each = ceil(tiles / card->multiprocessors), busy = fi__packed_stage_cycles(card, t);
+    /* A lone warp on a scheduler cannot hide its own waits. */
+    double waiting = t->variant->uses_wgmma ? 80 : t->threads > 128 ? 200 : 350;
+    double storing = t->variant->rows * t->outputs / 8.0;
+    double cycles = fmax(each * (stages * busy + storing),
+                         ceil(each / t->occupancy) * (stages * (busy + waiting) + storing + 1500));
+    double bytes =
+        fi__packed_bytes(&t->decoder) + rows * (double)fi_type_size(t->decoder.type) *
+                                            (double)(t->decoder.depth + t->decoder.outputs);
+    return fmax(fi__launch_microseconds(card) + cycles / fi__sustained_cycles(card),
+                fi__streaming_microseconds(card, bytes) + 0.01 * cycles / card->cycles);
+}
+
+static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choices *choices,
+                               bool uses_wgmma) {
+    static const fi__packed_variant variants[] = {
+        {"packed.mma.128x256", false, 128, 8, 4, 1, 1},
+        {"packed.mma.128x128", false, 128, 4, 4, 1, 2},
+        {"packed.mma.64x256", false, 64, 8, 4, 1, 1},
+        {"packed.mma.64x128", false, 64, 4, 4, 1, 2},
+        {"packed.mma.64x64.split2", false, 64, 4, 2, 2, 1},
+        {"packed.mma.32x64.split4", false, 32, 2, 4, 4, 1},
+        {"packed.mma.32x32.split4", false, 32, 2, 2, 4, 2},
+        {"packed.mma.16x32.split4", false, 16, 2, 2, 4, 2},
+        {"packed.wgmma.128x256", true, 128, 8, 4, 1, 1},
+        {"packed.wgmma.256x128", true, 256, 8, 2, 1, 1},
+        {"packed.wgmma.128x128", true, 128, 8, 2, 1, 1},
+        {"packed.wgmma.128x128.split2", true, 128, 4, 4, 2, 1},
+        {"packed.wgmma.128x64.split2", true, 128, 4, 2, 2, 1},
+        {"packed.wgmma.64x128", true, 64, 8, 2, 1, 2},
+        {"packed.wgmma.64x64.split2", true, 64, 4, 2, 2, 2}};
+    fi__value anchor = group->anchor;
+    fi__packed_tile t;
+    if (!fi__as_decoder(l, anchor, &t.decoder) || fi__most(fi__dim(anchor, 1)) >= 1 << 30) return;
+    /* wgmma would truncate a left operand of float32. */
+    bool allows_tf32 = !uses_wgmma && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
+    if (!fi__is_half(t.decoder.type) && !allows_tf32) return;
+    for (const fi__packed_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
+        /* Beside so many sums, mma.sync leaves registers only for the shortest way to decode. */
+        if (!uses_wgmma && v->rows * v->lanes > 256 && !fi__decodes_in_pairs(&t.decoder)) continue;
+        if (v->uses_wgmma != uses_wgmma || !fi__fit_packed_tile(l->card, v, &t)) continue;
+        fi__propose(l, choices, v->name, fi__packed_microseconds(l->card, anchor, &t),
+                    fi__build_packed, v)
+            ->decodes_weight = true;
+    }
+}
+
+void fi__propose_packed_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    fi__propose_packed(l, group, choices, false);
+}
+
+void fi__propose_packed_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    fi__propose_packed(l, group, choices, true);
+}
+#line 1 "src/tactics/packed_weights.c"
+
+
+enum {
+    FI__SCALE_RUN = 16,          /* outputs whose scales are neighbours */
+    FI__SHORTEST_BLOCK = 16,     /* a step of the tensor cores */
+    FI__DEEPEST_PACKED = 1 << 20 /* the kernels count the bytes of a tile's rows in 32 bits */
+};
+
+/* Scales of 8-bit codes are too small for float16. */
+bool fi__decodes_in_pairs(const fi__decoder *d) {
+    return d->type == FI_F16 && d->zero_type == FI_U8 && !d->has_codebook &&
+           (d->packed->type == FI_F16 || d->bits < 8);
+}
+
+static void fi__find_zero_points(fi__decoder *d) {
+    fi__value zeros = d->packed->inputs[FI__PACKED_ZEROS];
+    fi__number number;
+    d->has_zero_points = !fi__is_uniform(zeros, &number);
+    if (!d->has_zero_points) {
+        double zero = fi__is_float(zeros->type) ? number.real : (double)number.integer;
+        d->zero_point = zero >= 0 && zero < 1 << d->bits ? (int)zero : 0;
+        d->has_zero_points = d->zero_point != zero;
+    }
+    d->zero_type = d->has_zero_points ? zeros->type : FI_U8;
+}
+
+bool fi__as_decoder(const fi__lowering *l, fi__value anchor, fi__decoder *d) {
+    memset(d, 0, sizeof *d);
+    d->packed = fi__packed_weight(anchor);
+    if (!d->packed || !fi__applies_weight(anchor)) return false;
+    d->type = fi__matrix_type(l, anchor);
+    d->bits = (int)d->packed->as.packing.bits;
+    d->has_codebook = d->packed->input_count > FI__PACKED_CODEBOOK;
+    d->outputs = fi__pin(fi__dim(d->packed, 0));
+    d->depth = fi__pin(fi__dim(d->packed, 1));
+    d->row_bytes = fi__round_up(fi__ceil_div(d->depth * d->bits, 8), FI__VECTOR_BYTES);
+    d->block = d->packed->as.packing.block;
+    if (d->block >= d->depth) d->block = FI__DEEPEST_PACKED;
+    fi__find_zero_points(d);
+    d->scale_type = fi__decodes_in_pairs(d) ? FI_F16 : d->packed->type;
+    return d->block >= FI__SHORTEST_BLOCK && !(d->block & (d->block - 1)) &&
+           d->depth <= FI__DEEPEST_PACKED && d->outputs < 1 << 26;
+}
+
+int64_t fi__scaling_bytes(const fi__decoder *d, int64_t codes) {
+    size_t each = fi_type_size(d->scale_type) + d->has_zero_points * fi_type_size(d->zero_type);
+    return fi__ceil_div(codes, d->block) * (int64_t)each;
+}
+
+double fi__decoding_instructions(const fi__decoder *d) {
+    return fi__decodes_in_pairs(d) ? 2 : d->has_codebook ? 7 : 4.3;
+}
+
+/* [outputs / run, blocks, run], so that a warp reads its outputs' at once. */
+static fi__memref fi__in_runs(fi__lowering *l, fi__value each_block, fi_type type) {
+    fi__size runs = fi__size_ceil_over(fi__dim(each_block, 0), FI__SCALE_RUN);
+    fi__size split[] = {runs, fi__fixed(FI__SCALE_RUN), fi__dim(each_block, 1)};
+    fi__value padded = fi__pad_to(l->g, each_block, 0, fi__size_times(runs, FI__SCALE_RUN));
+    fi__value turned = fi__swap_axes(l->g, fi__reshape_to(l->g, padded, 3, split), 1, 2);
+    return fi__materialize(l, turned, type, 2);
+}
+
+static void fi__pass_part(fi__kernel_desc *desc, const char *name, const fi__memref *part) {
+    fi__program *p = desc->program;
+    p->origin = fi__join_origins(p->job, p->origin, part->buffer->origin);
+    fi__pass_pointer(desc, name, part);
+}
+
+void fi__pass_packed_weight(fi__lowering *l, fi__kernel_desc *desc, const fi__decoder *d) {
+    const fi__value *parts = d->packed->inputs;
+    const fi__origin **origin = &desc->program->origin;
+    *origin = fi__join_origins(l->job, *origin, d->packed->origin);
+    fi__value rows = fi__pad_to(l->g, parts[FI__PACKED_CODES], 1, fi__fixed(d->row_bytes));
+    fi__memref codes = fi__dense_operand(l, rows, FI_U8, origin);
+    fi__memref scales = fi__in_runs(l, parts[FI__PACKED_SCALES], d->scale_type);
+    fi__memref zero_points = scales, codebook = scales;
+    if (d->has_zero_points) zero_points = fi__in_runs(l, parts[FI__PACKED_ZEROS], d->zero_type);
+    if (d->has_codebook)
+        codebook = fi__dense_operand(l, parts[FI__PACKED_CODEBOOK], FI_F32, origin);
+    fi__set_type(desc, "Scale", d->scale_type);
+    fi__set_type(desc, "ZeroPoint", d->zero_type);
+    fi__set(desc, "BITS", d->bits);
+    fi__set(desc, "BLOCK", d->block);
+    fi__set(desc, "HAS_CODEBOOK", d->has_codebook);
+    fi__set(desc, "HAS_ZERO_POINTS", d->has_zero_points);
+    fi__set(desc, "ZERO_POINT", d->zero_point);
+    fi__pass_part(desc, "codes", &codes);
+    fi__pass_part(desc, "scales", &scales);
+    fi__pass_part(desc, "zero_points", &zero_points);
+    fi__pass_part(desc, "codebook", &codebook);
+    fi__pass_fixed(desc, "code_bytes", d->row_bytes);
+    fi__pass_fixed(desc, "blocks", fi__ceil_div(d->depth, d->block));
+}
 #line 1 "src/tactics/plain_weights.c"
-/* One form of a weight that serves every number of rows, and the gather of a tied embedding. */
+/* One form of a weight that serves every shape, and the gather of a tied embedding. */
 
 
 /* The axis of the matrix `table` that is best contiguous: that along which the gather copies. */
@@ -31860,6 +35618,27 @@ static int fi__copied_axis(fi__lowering *l, fi__value gather, fi__value table) {
     return picks_columns ? 0 : 1;
 }
 
+/* TMA loads whole runs of rows, so there is memory for a few more, which may hold anything. */
+static fi__size fi__with_spare_rows(fi__size rows) {
+    int64_t most = fi__most(rows), run = 4 * FI__CHANNEL_ALIGNMENT;
+    return fi__size_round_up(rows, most > run / 2 ? run : most > run / 4 ? run / 2 : 1);
+}
+
+static fi__size fi__plain_bytes(const fi__memref *memref, fi__value matrix, int across) {
+    fi__size rows = fi__with_spare_rows(fi__dim(matrix, across));
+    return fi__in_bytes(fi__size_mul(rows, memref->strides[across]), memref->type);
+}
+
+static fi__memref fi__new_plain_memref(fi__job *job, fi__value matrix, fi_type type, int inner,
+                                       int across) {
+    fi__memref memref = fi__new_memref(job, matrix, type, inner);
+    fi__size bytes = fi__plain_bytes(&memref, matrix, across);
+    if (!fi__surely_equal(bytes, memref.buffer->bytes))
+        memref.buffer->key = fi__mix_size(memref.buffer->key, bytes);
+    memref.buffer->bytes = bytes;
+    return memref;
+}
+
 void fi__store_tables(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     for (int id = 0; id < s->node_count; id++) {
@@ -31867,26 +35646,52 @@ void fi__store_tables(fi__lowering *l) {
         if (!s->uses[id] || gather->primitive != FI__GATHER) continue;
         fi__value table = fi__view_base(gather->inputs[0]);
         if (table->primitive != FI__CONSTANT || fi__rank(table) != 2 ||
-            !fi__memref_of(&l->memrefs, table)->buffer->contents)
+            fi__table_get(&l->memrefs.by_value, table->key))
             continue;
         fi_type type = s->placements[table->id].type;
+        fi__blob contents = fi__memref_of(&l->memrefs, table)->buffer->contents;
         int inner = fi__copied_axis(l, gather, table);
-        if (type == table->type && inner == 1) continue;
-        fi__memref stored = fi__materialize(l, table, type, inner);
+        fi__memref stored = fi__new_plain_memref(l->job, table, type, inner, 1 - inner);
+        if (type == table->type && inner == 1) stored.buffer->contents = contents;
+        else fi__fill(l, &stored);
         fi__set_memref(&l->memrefs, table, &stored);
     }
 }
 
-fi__memref fi__plain_weight(fi__lowering *l, fi__value matmul) {
-    fi__value weight = matmul->inputs[1];
-    fi_type type = fi__matrix_type(l, matmul);
-    fi__memref alias;
-    bool is_plain = fi__find_alias(&l->memrefs, weight, &alias) && alias.type == type &&
-                    fi__surely_is(alias.strides[1], 1) &&
-                    fi__surely_at_most(fi__dim(weight, 1), alias.strides[2]) &&
-                    fi__is_vector_aligned(alias.strides[2], type) &&
-                    fi__is_vector_aligned(alias.offset, type);
-    return is_plain ? alias : fi__materialize(l, weight, type, 1);
+fi__value fi__filter_as_matrix(fi__graph *g, fi__value filter, fi__size channels) {
+    fi__size taps = fi__span(&filter->shape, 2, fi__rank(filter));
+    fi__size flat[] = {fi__dim(filter, 0), fi__dim(filter, 1), taps};
+    fi__size matrix[] = {fi__fixed(1), fi__size_mul(taps, channels), flat[0]};
+    fi__value padded = fi__pad_to(g, fi__reshape_to(g, filter, 3, flat), 1, channels);
+    return fi__reshape_to(g, fi__swap_axes(g, padded, 0, 2), 3, matrix);
+}
+
+static bool fi__is_plain(const fi__memref *alias, fi__value matrix) {
+    fi__size outputs = fi__dim(matrix, 2), start = fi__in_bytes(alias->offset, alias->type);
+    bool has_room = fi__surely_equal(outputs, fi__with_spare_rows(outputs)) ||
+                    fi__surely_at_most(fi__size_add(start, fi__plain_bytes(alias, matrix, 2)),
+                                       alias->buffer->bytes);
+    return has_room && fi__surely_is(alias->strides[1], 1) &&
+           fi__surely_at_most(fi__dim(matrix, 1), alias->strides[2]) &&
+           fi__is_vector_aligned(alias->strides[2], alias->type) &&
+           fi__is_vector_aligned(alias->offset, alias->type);
+}
+
+static void fi__decode_for_run(fi__lowering *l, const fi__memref *memref) {
+    memref->buffer->storage = FI__IN_ARENA;
+    fi__copy_into(l, memref->value, memref);
+    fi__last_launch(l)->boundary = "the tactic that reads it cannot decode a packed weight";
+}
+
+fi__memref fi__plain_weight(fi__lowering *l, fi__value matrix, fi_type type) {
+    fi__memref memref;
+    if (fi__find_alias(&l->memrefs, matrix, &memref) && memref.type == type &&
+        fi__is_plain(&memref, matrix))
+        return memref;
+    memref = fi__new_plain_memref(l->job, matrix, type, 1, 2);
+    if (fi__transposed_packed(matrix)) fi__decode_for_run(l, &memref);
+    else fi__fill(l, &memref);
+    return memref;
 }
 #line 1 "src/tactics/prologue.c"
 /* A group that runs inside the product that reads it. In every block, a team of threads takes each
@@ -31966,6 +35771,7 @@ void fi__add_prologue(fi__kernel_desc *desc, const fi__group *group, int team, f
 /* RNN, GRU and LSTM as one persistent kernel: the host's side of src/kernels/recurrence.cuh. */
 
 
+
 /* [directions, vectors along the hidden state, sums, lanes], so that a warp reads one stretch. */
 static fi__memref fi__pack_recurrent_weights(fi__lowering *l, fi__value weights, fi_type type) {
     int64_t lanes = fi__lanes_for(type);
@@ -31976,23 +35782,50 @@ static fi__memref fi__pack_recurrent_weights(fi__lowering *l, fi__value weights,
     return fi__materialize(l, fi__swap_axes(l->g, padded, 1, 2), type, 3);
 }
 
+/* Weights that were quantized to bytes, as a PACKED with a row and a block for each sum; or NULL.
+ */
+static fi__value fi__recurrent_codes(fi__graph *g, fi__value weights) {
+    fi__size rows[] = {fi__fixed(1), fi__span(&weights->shape, 0, 2), fi__dim(weights, 2)};
+    fi__value operand =
+        fi__packed_operand(g, fi__swap_axes(g, fi__reshape_to(g, weights, 3, rows), 1, 2));
+    fi__value packed = operand ? fi__transposed_packed(operand) : NULL;
+    return packed && packed->as.packing.bits == 8 && packed->input_count == FI__PACKED_CODEBOOK &&
+                   fi__is_unit(packed->inputs[FI__PACKED_SCALES], 1) &&
+                   packed->inputs[FI__PACKED_ZEROS]->type == FI_U8
+               ? packed
+               : NULL;
+}
+
+static void fi__pass_decoding(fi__lowering *l, fi__kernel_desc *d, fi__value packed) {
+    const fi__origin **origin = &d->program->origin;
+    *origin = fi__join_origins(l->job, *origin, packed->origin);
+    fi__memref scales = fi__dense_operand(l, packed->inputs[FI__PACKED_SCALES], FI_F32, origin);
+    fi__memref zeros = fi__dense_operand(l, packed->inputs[FI__PACKED_ZEROS], FI_U8, origin);
+    fi__pass_pointer(d, "scales", &scales);
+    fi__pass_pointer(d, "zero_points", &zeros);
+}
+
 void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {
     fi__value node = group->anchor;
     static const char *const names[] = {"inputs", "weights", "bias", "first_state", "lengths"};
     const fi__memref *output = fi__destination(l, node);
     int64_t units = fi__pin(fi__dim(node, 3)), width = fi__pin(fi__dim(node->inputs[0], 3));
     int64_t threads = fi__round_up(width, 32);
-    fi_type weight_type = fi__matrix_type(l, node);
+    fi__value weights = node->inputs[1], packed = fi__recurrent_codes(l->g, weights);
+    if (packed) weights = fi__reshape(l->g, packed->inputs[FI__PACKED_CODES], &weights->shape);
+    fi_type weight_type = packed ? FI_U8 : fi__matrix_type(l, node);
     fi__kernel_desc d = fi__plain_desc(l, "recurrence", fi__lanes_for(weight_type), node->origin);
     fi__program *p = d.program;
     p->is_wide = true;
     for (int i = 0; i < FI__COUNT(names); i++) {
         fi__value x = node->inputs[i];
-        fi__memref memref = i == 1 ? fi__pack_recurrent_weights(l, x, weight_type)
+        fi__memref memref = i == 1 ? fi__pack_recurrent_weights(l, weights, weight_type)
                                    : fi__dense_operand(l, x, i ? x->type : FI_NO_TYPE, &p->origin);
         if (!i) fi__set_type(&d, "Input", memref.type);
         fi__pass_pointer(&d, names[i], &memref);
     }
+    if (packed) fi__pass_decoding(l, &d, packed);
+    fi__set_macro(&d, "HAS_CODES", packed != NULL);
     fi__set_type(&d, "Weight", weight_type);
     fi__set_type(&d, "Output", output->type);
     fi__set(&d, "GATES", width / units);
@@ -32095,6 +35928,7 @@ static void fi__launch_teams(fi__lowering *l, const fi__group *group, fi__loop *
     fi__program *p = d->program;
     p->is_wanted = fi__named_value(p, "team.speaks", FI_BOOL, FI__BEFORE_ANCHOR, false);
     fi__store_group(l, p, group, &group->anchor->shape, &loop->place, NULL);
+    fi__store_scalars(l, d, group, "team.item");
     if (team > FI__BLOCK_THREADS) d->most_threads = FI__LARGEST_BLOCK;
     int teams = FI__MAX(FI__BLOCK_THREADS / team, 1);
     fi__launch *launch = fi__add_kernel(l, d, tactic, fi__size_ceil_over(d->items, teams));
@@ -32752,7 +36586,7 @@ static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *co
     int order[] = {0, 3, 1, 5, 2, 4};
 
     fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
-                                    taps, fi__scalar(g, anchor->type, 0));
+                                    taps, fi__scalar(g, conv->x->type, 0));
     conv->x =
         fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, windows, 6, split), order), 4, images);
     conv->filter = fi__reshape_to(g, fi__swap_axes(g, conv->filter, 1, 2), 4, stacked);
@@ -32763,13 +36597,14 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
     fi__shape shape = conv->filter->shape;
     int64_t inputs = fi__pin(shape.dims[1]), outputs = fi__pin(shape.dims[0]) / conv->groups;
     int64_t taps = fi__pin(fi__span(&shape, 2, shape.rank)), joined = 1;
+    int64_t step = FI__MAX(FI__STEP_BYTES / (int)fi_type_size(conv->type), (int)FI__GROUP_MULTIPLE);
     while (joined < conv->groups &&
-           (conv->groups % joined || joined * inputs % FI__GROUP_MULTIPLE ||
+           (conv->groups % joined || joined * inputs % step ||
             joined * outputs % FI__GROUP_MULTIPLE || joined * outputs < 2 * FI__GROUP_MULTIPLE))
         joined++;
     conv->groups /= joined;
     if (joined == 1) return;
-    conv->is_padded = true;
+    conv->is_padded = !fi__is_byte_integer(conv->type);
     /* Not an iota, which would make the filter no weight. */
     int64_t *positions = FI__NEW(g->job, int64_t, joined);
     for (int64_t i = 0; i < joined; i++) positions[i] = i;
@@ -32785,22 +36620,25 @@ static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
                                &shape);
 }
 
-static bool fi__suits_tiles(const fi__lowering *l, fi__value anchor, const fi__conv_rule *rule) {
+bool fi__suits_tensor_cores(const fi__lowering *l, fi__value anchor) {
     fi_type type = fi__matrix_type(l, anchor);
-    bool has_tensor_cores =
-        fi__is_half(type) ||
-        (type == FI_F32 && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT);
+    if (fi__is_byte_integer(type)) return true;
+    if (fi__is_fp8_operand(type)) return l->card->features & FI__HAS_FP8;
+    return (fi__is_half(type) || type == FI_F32) && fi__has_mma_for(l->card, type) &&
+           !fi__is_exact_float(l, anchor);
+}
+
+static bool fi__suits_tiles(fi__value anchor, const fi__conv_rule *rule) {
     bool is_depthwise = rule->groups > 1 && fi__is_unit(anchor->inputs[1], 1);
     bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
-    return has_tensor_cores && !anchor->is_weight && !rule->transposed && !is_depthwise &&
-           !is_batched && rule->groups <= FI__MOST_GROUPS &&
-           fi__is_fixed(fi__count(anchor->inputs[1]));
+    return !anchor->is_weight && !rule->transposed && !is_depthwise && !is_batched &&
+           rule->groups <= FI__MOST_GROUPS && fi__is_fixed(fi__count(anchor->inputs[1]));
 }
 
 /* The kernels count pixels, tiles and depth in 32 bits. */
 static bool fi__fits_in_32_bits(const fi__planar_conv *conv) {
     double pixels = (double)fi__most(conv->pixels);
-    double largest = FI__MAX(pixels, (double)(conv->channel_bytes * conv->all_taps));
+    double largest = FI__MAX(pixels, (double)(conv->tap_bytes * conv->all_taps));
     for (int i = 0; i < 2; i++) {
         double reach = (double)fi__most(conv->input[i]) +
                        (double)fi__most(conv->result[i]) * (double)conv->stride[i] +
@@ -32814,22 +36652,23 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     static const fi__conv_rule pointwise = {{{0, NULL}}, {1}, {1}, 1, false};
     bool is_conv = anchor->primitive == FI__CONV;
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
-    if (!fi__suits_tiles(l, anchor, rule)) return false;
+    if (!fi__suits_tiles(anchor, rule)) return false;
     conv->x = is_conv ? anchor->inputs[0] : fi__swap_axes(l->g, anchor->inputs[0], 1, 2);
     conv->filter = is_conv ? anchor->inputs[1] : fi__swap_axes(l->g, anchor->inputs[1], 0, 2);
     conv->groups = rule->groups;
+    conv->type = fi__matrix_type(l, anchor);
+    conv->filter_type = fi__right_type(l, anchor);
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;
-    conv->has_plain_filter = fi__has_plain_weight(l, anchor);
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
-    conv->type = fi__matrix_type(l, anchor);
     conv->pixels = conv->batch = fi__dim(x, 0);
     conv->channels = fi__pin(fi__dim(filter, 1));
     conv->outputs = fi__pin(fi__dim(filter, 0));
     conv->all_taps = fi__pin(fi__span(&filter->shape, 2, fi__rank(filter)));
     conv->channel_bytes = conv->channels * (int64_t)fi_type_size(conv->type);
+    conv->tap_bytes = fi__round_up(conv->channel_bytes, conv->all_taps > 1 ? FI__STEP_BYTES : 1);
     for (int i = 0; i < 2; i++) {
         int axis = fi__rank(x) - 1 - i, in_rule = fi__rank(anchor) - 3 - i;
         bool exists = axis >= 2;
@@ -32889,7 +36728,7 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
     return input;
 }
 
-double fi__packing_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
+double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
     double filter_bytes = (double)fi__guess(fi__bytes(conv->filter)),
            input_bytes = (double)fi__guess(fi__bytes(conv->x));
     return (conv->filter->is_weight ? 0 : fi__streaming_microseconds(l->card, 4 * filter_bytes)) +
@@ -32902,12 +36741,16 @@ int fi__spare_registers(const fi__tile *tile) {
     return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
 }
 
-/* Those that functions such as erf need, as the compiler interleaves their lanes. */
+/* Those that functions such as erf need, and rounding to levels, as the compiler interleaves their
+   lanes. */
 static int fi__library_registers(const fi__program *p) {
-    FI__EACH (fi__expr, e, p->expressions)
-        if ((*e)->form == FI__COMPUTE && fi__describe_op((*e)->op)->traits & FI__IS_TRANSCENDENTAL)
-            return 3 * p->lanes;
-    return 0;
+    int each = 0;
+    FI__EACH (fi__expr, e, p->expressions) {
+        if ((*e)->form != FI__COMPUTE) continue;
+        if (fi__describe_op((*e)->op)->traits & FI__IS_TRANSCENDENTAL) each = 3;
+        if ((*e)->op == FI__QUANTIZE) each = FI__MAX(each, 2);
+    }
+    return each * p->lanes;
 }
 
 /* A vector to a thread, so that one store fills whole sectors. Rows that allow no wide store are
@@ -32917,9 +36760,61 @@ static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__pla
     const fi__memref *result = fi__destination(l, group->stores.items[0]);
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
                      conv->outputs % FI__CHANNEL_ALIGNMENT && !result->owns_padding;
-    return is_ragged && tile->warp_columns >= 32
-               ? 1
-               : FI__MIN(tile->warp_columns / 4, fi__lanes_for(result->type));
+    if (is_ragged && tile->warp_columns >= 32) return 1;
+    /* Whole vectors of bytes need room for 16 channels' scales and biases. */
+    const int run = 4 * FI__VECTOR_BYTES, room = 64;
+    if (fi_type_size(result->type) == 1 && conv->outputs % run == 0 &&
+        tile->warp_columns % run == 0 && fi__spare_registers(tile) >= room)
+        return FI__VECTOR_BYTES;
+    return FI__MIN(tile->warp_columns / 4, fi__lanes_for(result->type));
+}
+
+/* Element, FilterElement and Sum. */
+static void fi__set_product_types(const fi__lowering *l, fi__kernel_desc *desc, fi__value anchor) {
+    fi__set_type(desc, "Element", fi__matrix_type(l, anchor));
+    fi__set_type(desc, "FilterElement", fi__right_type(l, anchor));
+    fi__set_type(desc, "Sum", fi__is_float(anchor->type) ? FI_F32 : FI_I32);
+}
+
+static void fi__bind_total(fi__program *p, fi__value anchor, const char *name) {
+    fi__bind_anchor(p, anchor, fi__named_value(p, name, anchor->type, FI__AFTER_ANCHOR, true));
+}
+
+/* The group's own epilogue is taken once for each. */
+static void fi__bind_halves(fi__program *p, const fi__group *group, fi__coordinates place) {
+    fi__value anchor = group->anchor, whole = group->stores.items[0];
+    for (int half = 0; half < 2; half++) {
+        fi__bind_total(p, anchor, half ? "total[LANES + l]" : "total[l]");
+        fi__coordinates own = fi__reshape_place(p, &place, &anchor->shape, &whole->shape);
+        fi__bind_anchor(p, group->gate->halves[half], fi__evaluate(p, whole, &own, NULL));
+        place.at[2] = fi__offset_by(place.at[2], fi__size_over(fi__dim(anchor, 2), 2));
+    }
+}
+
+fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const char *name,
+                                  int lanes, const fi__gate *gate) {
+    fi__value anchor = group->anchor;
+    fi__kernel_desc d = fi__plain_desc(l, name, lanes, NULL);
+    fi__program *p = d.program;
+    d.skeleton = FI__EPILOGUE_SKELETON;
+    fi__set_product_types(l, &d, anchor);
+    fi__pass_int(&d, "rows", fi__dim(anchor, 1));
+    fi__pass_int(&d, "outputs", fi__dim(anchor, 2));
+    fi__size stored[] = {fi__fixed(1), fi__dim(anchor, 1),
+                         fi__size_over(fi__dim(anchor, 2), gate ? 2 : 1)};
+    fi__walk outputs = {fi__make_shape(l->job, 1, &stored[2]), 0, p->lanes, true};
+    fi__index vector =
+        fi__counter(p, "at.vector", fi__walk_length(&outputs), FI__BEFORE_ANCHOR, false);
+    fi__coordinates place = FI__ZERO;
+    if (!fi__is_unit(anchor, 1))
+        place.at[1] = fi__counter(p, "at.x", fi__dim(anchor, 1), FI__BEFORE_ANCHOR, false);
+    place.at[2] = fi__walk_to(p, &outputs, vector).at[0];
+    p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    fi__shape shape = fi__make_shape(l->job, 3, stored);
+    if (gate) fi__bind_halves(p, group, place);
+    else fi__bind_total(p, anchor, "total[l]");
+    fi__store_group(l, p, gate ? &gate->maps : group, &shape, &place, NULL);
+    return d;
 }
 
 fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
@@ -32928,7 +36823,7 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     fi__kernel_desc desc = fi__plain_desc(l, name, fi__tile_lanes(l, group, conv, tile), NULL);
     fi__program *p = desc.program;
     desc.skeleton = FI__EPILOGUE_SKELETON;
-    fi__set_type(&desc, "Element", conv->type);
+    fi__set_product_types(l, &desc, anchor);
 
     fi__walk channels = {fi__fixed_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
     fi__index vector =
@@ -32953,9 +36848,12 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     int ahead =
         FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
     fi__set(&desc, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
+    /* Turing's copies wait in registers, which leaves none for a quantized layer's scales. */
+    fi__set(&desc, "FETCHES_LATE",
+            !(l->card->features & FI__HAS_MMA) && fi__has_byte_operands(anchor) &&
+                fi__spare_registers(tile) < registers);
     fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&desc, "IS_PADDED", conv->is_padded);
-    fi__set(&desc, "HAS_PLAIN_FILTER", conv->has_plain_filter);
     fi__set(&desc, "HAS_GROUPS", conv->groups > 1);
     fi__set(&desc, "OCCUPANCY", tile->occupancy);
     fi__set(&desc, "TILE_N", tile->columns);
@@ -32964,61 +36862,15 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     return desc;
 }
 
-/* [outputs, vectors in the order of the main loop, a vector's elements] */
-static fi__value fi__ordered_filter(fi__graph *g, const fi__planar_conv *conv,
-                                    const fi__filter_order *order) {
-    static const int by_chunk[] = {0, 1, 4, 2, 5, 3}, by_tap[] = {0, 4, 5, 1, 2, 3};
-    int64_t elements = FI__VECTOR_BYTES / (int64_t)fi_type_size(conv->type),
-            chunks = fi__ceil_div(conv->channel_bytes, order->chunk_bytes),
-            vectors = order->chunk_bytes / FI__VECTOR_BYTES, taps = FI__MAX(order->stage_taps, 1);
-    int64_t flat[] = {conv->outputs, conv->channels, conv->all_taps};
-    int64_t split[] = {conv->outputs, chunks, vectors, elements, conv->all_taps / taps, taps};
-    int64_t merged[] = {conv->outputs, chunks * vectors * conv->all_taps, elements};
-    fi__value filter = fi__reshape_filter(g, conv->filter, 3, flat);
-    if (conv->type == FI_F32) filter = fi__unary(g, FI__ROUND_TF32, filter);
-    filter = fi__pad_to(g, filter, 1, fi__fixed(chunks * vectors * elements));
-    filter = fi__transpose(g, fi__reshape_filter(g, filter, 6, split),
-                           order->stage_taps ? by_chunk : by_tap);
-    return fi__pad_to(g, fi__reshape_filter(g, filter, 3, merged), 1, fi__fixed(order->vectors));
+fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv) {
+    fi__size channels = fi__fixed(conv->tap_bytes / (int64_t)fi_type_size(conv->type));
+    fi__value matrix = anchor->primitive == FI__CONV
+                           ? fi__filter_as_matrix(l->g, conv->filter, channels)
+                           : anchor->inputs[1];
+    return fi__plain_weight(l, matrix, conv->filter_type);
 }
 
-/* The tensor cores give a thread two neighbouring columns out of every eight. Channels are dealt
-   to the columns so that those are consecutive channels, which it can store at once. */
-static fi__value fi__deal_channels(fi__graph *g, fi__value filter, const fi__tile *tile,
-                                   int64_t lanes) {
-    int64_t slices = fi__ceil_div(fi__pin(fi__dim(filter, 0)), tile->columns);
-    int64_t vectors = fi__pin(fi__dim(filter, 1)), elements = fi__pin(fi__dim(filter, 2));
-    int64_t split[] = {slices, tile->columns / (4 * lanes), 4, lanes / 2, 2, vectors, elements};
-    int order[] = {0, 5, 1, 3, 2, 4, 6};
-    filter = fi__pad_to(g, filter, 0, fi__fixed(slices * tile->columns));
-    return fi__transpose(g, fi__reshape_filter(g, filter, 7, split), order);
-}
-
-/* It is known by its recipe, so that one that is on the GPU already need not be spelled out. */
-static fi__memref fi__packed_filter(fi__lowering *l, const fi__planar_conv *conv,
-                                    const fi__tile *tile, const fi__filter_order *order,
-                                    int lanes) {
-    const int64_t recipe[] = {order->chunk_bytes, order->stage_taps, order->vectors, tile->columns,
-                              lanes};
-    fi__memref memref = fi__new_memref(l->job, conv->filter, conv->type, 0);
-    memref.buffer->key = fi__mix_bytes(memref.buffer->key, recipe, sizeof recipe);
-    memref.buffer->bytes = fi__fixed(fi__packed_filter_bytes(conv, tile, order));
-    if (fi__is_resident(l, &memref)) return memref;
-    fi__value dealt =
-        fi__deal_channels(l->g, fi__ordered_filter(l->g, conv, order), tile, FI__MAX(lanes, 2));
-    fi__memref target = fi__new_memref(l->job, dealt, conv->type, fi__rank(dealt) - 1);
-    target.buffer = memref.buffer;
-    fi__copy_for_tactic(l, &target);
-    return memref;
-}
-
-fi__memref fi__filter_for(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv,
-                          const fi__tile *tile, const fi__filter_order *order, int lanes) {
-    return conv->has_plain_filter ? fi__plain_weight(l, anchor)
-                                  : fi__packed_filter(l, conv, tile, order, lanes);
-}
-
-/* Takes whether a block keeps its filter, and the elements of the filter and of the input. */
+/* Takes whether a block keeps its filter, and the sizes of the filter and of the input. */
 static int64_t fi__shares_filter(const int64_t *arguments) {
     return !arguments[0] && arguments[1] > arguments[2];
 }
@@ -33028,9 +36880,9 @@ static int64_t fi__neighbouring_tiles(const int64_t *arguments) {
     return arguments[0] ? arguments[1] : arguments[2];
 }
 
-static void fi__pass_tile_order(fi__kernel_desc *desc, const fi__planar_conv *conv,
-                                fi__size pixel_tiles, int64_t slices, fi__size keeps_filter) {
-    const fi__size operands[] = {keeps_filter, fi__count(conv->filter), fi__count(conv->x)};
+void fi__pass_tile_order(fi__kernel_desc *desc, fi__size filter, fi__size input,
+                         fi__size pixel_tiles, int64_t slices, fi__size keeps_filter) {
+    const fi__size operands[] = {keeps_filter, filter, input};
     fi__size shares_filter = fi__size_call(fi__shares_filter, operands, FI__COUNT(operands));
     const fi__size tiles[] = {shares_filter, pixel_tiles, fi__fixed(slices)};
     fi__size neighbours = fi__size_call(fi__neighbouring_tiles, tiles, FI__COUNT(tiles));
@@ -33055,13 +36907,15 @@ void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv
     fi__pass_fixed(desc, "vectors", fi__ceil_div(conv->outputs, p->lanes));
     fi__pass_divisor(desc, "by_group_slices", fi__fixed(slices / conv->groups));
     fi__pass_fixed(desc, "channel_bytes", conv->channel_bytes);
+    fi__pass_fixed(desc, "tap_bytes", conv->tap_bytes);
     for (int i = 0; i < 2; i++) {
         fi__pass_int(desc, names[0][i], conv->result[i]);
         fi__pass_divisor(desc, names[1][i], conv->result[i]);
         fi__pass_fixed(desc, names[2][i], conv->stride[i]);
         fi__pass_int(desc, names[3][i], conv->pad[i]);
     }
-    fi__pass_tile_order(desc, conv, pixel_tiles, slices, keeps_filter);
+    fi__pass_tile_order(desc, fi__count(conv->filter), fi__count(conv->x), pixel_tiles, slices,
+                        keeps_filter);
 }
 #line 1 "src/tactics/wgmma.c"
 /* Implicit GEMM on TMA and wgmma, with split-K and multicast in thread block clusters: the host's
@@ -33166,7 +37020,7 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, const fi__wgmma_form *f,
     return fi__most(v->tiles) * fi__cluster_size(f) < (1 << 30);
 }
 
-/* ---- Stages. The kernel's text and its filter follow from these, so no size has a say. ---- */
+/* ---- Stages. The kernel's text follows from these, so no size has a say. ---- */
 
 static void fi__size_stages(fi__wgmma_variant *v, int64_t stage_taps) {
     const fi__wgmma_form *f = v->form;
@@ -33329,10 +37183,13 @@ static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__plana
 }
 
 /* The depth, and then the outputs as four axes, whose order deals them to the columns. */
-static fi__tensor_map fi__map_plain_filter(const fi__planar_conv *conv, const fi__memref *filter,
-                                           const fi__wgmma_form *f, int64_t lanes) {
-    const int64_t run = 4 * lanes, rows_apart[] = {1, lanes, 2, run};
-    const int64_t sizes[] = {conv->channels, 2, 4, lanes / 2, conv->outputs / run};
+static fi__tensor_map fi__map_filter(const fi__planar_conv *conv, const fi__memref *filter,
+                                     const fi__wgmma_form *f, int64_t lanes) {
+    const bool deals = lanes > 2;
+    const int64_t run = deals ? 4 * lanes : 1, rows_apart[] = {1, lanes, 2, run};
+    const int64_t depth = conv->all_taps * conv->tap_bytes / (int64_t)fi_type_size(conv->type);
+    const int64_t sizes[] = {depth, deals ? 2 : 1, deals ? 4 : 1, deals ? lanes / 2 : 1,
+                             fi__ceil_div(conv->outputs, run)};
     fi__tensor_map map = FI__ZERO;
     map.type = conv->type;
     map.rank = FI__COUNT(sizes);
@@ -33343,7 +37200,7 @@ static fi__tensor_map fi__map_plain_filter(const fi__planar_conv *conv, const fi
         if (i) map.strides[i - 1] = fi__size_times(fi__filter_pitch(filter), rows_apart[i - 1]);
     }
     map.box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
-    map.box[4] = (uint32_t)(f->columns / f->multicast / run);
+    map.box[4] = (uint32_t)(f->columns / run);
     return map;
 }
 
@@ -33374,6 +37231,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_wgmma");
     fi__set_macro(&d, "WGMMA_COLUMNS", f->columns);
     fi__set_macro(&d, "WGMMA_SUMS", f->columns / 2);
+    fi__set_macro(&d, "HAS_INTEGERS", fi__is_byte_integer(conv.type));
+    fi__set_macro(&d, "HAS_FP8", fi__is_fp8_operand(conv.type));
     fi__set(&d, "SHARERS", f->multicast);
     fi__set(&d, "SPLITS", f->split_k);
     fi__set(&d, "HALO", f->has_halo);
@@ -33385,27 +37244,24 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "STAGE_TAPS", v->stage_taps);
     fi__set(&d, "DILATION_X", conv.dilation[0]);
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
-    fi__filter_order order = {f->row_bytes, v->stage_taps,
-                              v->chunks * f->row_bytes / FI__VECTOR_BYTES * conv.all_taps};
-    fi__memref filter = fi__filter_for(l, group->anchor, &conv, &tile, &order, d.program->lanes);
+    fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
     fi__pass_tensor_map(&d, "input", &input.memref);
-    if (conv.has_plain_filter) fi__pass_tensor_map(&d, "plain_filter", &filter);
+    fi__pass_tensor_map(&d, "filter_map", &filter);
     fi__pass_fixed(&d, "chunks", v->chunks);
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
     fi__pass_int(&d, "filter_stays", filter_stays);
-    fi__pass_fixed(&d, "filter_is_constant", conv.filter->is_weight);
+    fi__pass_fixed(&d, "filter_is_constant", fi__is_filled_once(filter.buffer));
     fi__pass_int(&d, "tiles", v->tiles);
     fi__pass_int(&d, "pixel_tiles", v->pixel_tiles);
     fi__pass_int(&d, "tiles_across", v->tiles_along[0]);
     fi__pass_int(&d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(&d, "by_tiles_across", v->tiles_along[0]);
     fi__pass_divisor(&d, "by_tiles_down", v->tiles_along[1]);
-    int64_t filter_bytes = conv.has_plain_filter
-                               ? (conv.outputs - 1) * fi__pin(fi__filter_pitch(&filter))
-                               : fi__packed_filter_bytes(&conv, &tile, &order);
+    int64_t filter_bytes = (conv.outputs - 1) * fi__least(fi__filter_pitch(&filter));
     /* More would push itself out of L2. */
-    bool prefetches = conv.filter->is_weight && (double)filter_bytes <= 0.32 * l->card->cache_bytes;
+    bool prefetches =
+        fi__is_filled_once(filter.buffer) && (double)filter_bytes <= 0.32 * l->card->cache_bytes;
     fi__size filter_turns = fi__size_sub(fi__fixed(1), filter_stays);
     fi__pass_int(&d, "prefetched_bytes", fi__size_times(filter_turns, prefetches * filter_bytes));
     fi__pass_tile(l, &d, &conv, &tile, &filter, v->pixel_clusters, filter_stays);
@@ -33417,8 +37273,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     launch->cluster = fi__cluster_size(f);
     fi__spread_blocks(l, launch, fi__size_plus(data_bytes, FI__RESERVED_BYTES));
     FI__PUSH(l->job, launch->maps, fi__map_input(&conv, &input, v));
-    if (conv.has_plain_filter)
-        FI__PUSH(l->job, launch->maps, fi__map_plain_filter(&conv, &filter, f, d.program->lanes));
+    FI__PUSH(l->job, launch->maps, fi__map_filter(&conv, &filter, f, d.program->lanes));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
@@ -33462,7 +37317,8 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double clock = fi__sustained_cycles(l->card),
            computing = FI__MAX(busy + storing, waiting) / clock;
     double launching = 1.2 * fi__launch_microseconds(l->card);
-    double streaming = 1.2 * fi__streaming_microseconds(l->card, fi__image_bytes(conv)) - launching;
+    double streaming =
+        1.2 * fi__streaming_microseconds(l->card, fi__streamed_bytes(conv)) - launching;
     double microseconds =
         launching + sqrt(computing * computing + streaming * streaming) + joining / clock;
     return fi__is_one_wave(l->card, &v->demand, grid.blocks) ? microseconds : 1.5 * microseconds;
@@ -33538,33 +37394,27 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
-/* TMA deals out only whole runs of outputs, each for four threads. */
-static bool fi__can_load_filter(const fi__planar_conv *conv, const fi__wgmma_form *form) {
-    const int run = 4 * fi__lanes_for(FI_F16);
-    return !conv->has_plain_filter ||
-           (conv->outputs % run == 0 && form->columns % (run * form->multicast) == 0);
-}
-
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
-    if (!fi__as_planar_conv(l, group->anchor, &conv)) return;
+    if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv))
+        return;
     fi__call_once(&once, fi__list_wgmma_forms);
     /* Plain numbers, so that hundreds of candidates make no formulas. */
     const fi__planar_conv typical = fi__conv_at(&conv, fi__guess),
                           largest = fi__conv_at(&conv, fi__most);
     bool gathers_taps = fi__can_gather_taps(&conv);
-    double packing = fi__packing_microseconds(l, &conv);
+    double copying = fi__copying_microseconds(l, &conv);
     for (int i = 0; i < fi__wgmma_form_count; i++) {
         const fi__wgmma_form *plain = fi__wgmma_forms[i];
         if (!(plain->has_halo || gathers_taps) || !fi__suits_wgmma(&conv, plain)) continue;
         int count = fi__suits_clusters(&conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
         fi__wgmma_variant v;
         for (const fi__wgmma_form *form = plain; form < plain + count; form++)
-            if (fi__can_load_filter(&conv, form) && fi__cut_tiles(&largest, form, &v) &&
-                fi__cut_tiles(&typical, form, &v) && fi__plan_stages(l->card, &typical, &v))
+            if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
+                fi__plan_stages(l->card, &typical, &v))
                 fi__propose(l, choices, form->name,
-                            fi__wgmma_microseconds(l, &typical, &v) + packing, fi__build_wgmma,
+                            fi__wgmma_microseconds(l, &typical, &v) + copying, fi__build_wgmma,
                             form);
     }
 }
@@ -33576,12 +37426,11 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
 #include <stdlib.h>
 
 /* A filter as the model has it, before it was padded and arranged for a kernel. */
-static fi__value fi__unpacked(fi__value x) {
-    enum { MOST_PACKING_STEPS = 16 };
-    for (int step = 0; step < MOST_PACKING_STEPS; step++, x = x->inputs[0]) {
-        bool packs = fi__has_trait(x, FI__INDEXES) || fi__is_map(x, FI__ROUND_TF32);
-        if (!packs || fi__actual_count(x->inputs[0]) > fi__actual_count(x)) break;
-    }
+static fi__value fi__as_given(fi__value x) {
+    enum { MOST_STEPS = 16 };
+    for (int step = 0; step < MOST_STEPS; step++, x = x->inputs[0])
+        if (!fi__has_trait(x, FI__INDEXES) || fi__actual_count(x->inputs[0]) > fi__actual_count(x))
+            break;
     return x;
 }
 
@@ -33610,7 +37459,7 @@ double fi__flops(fi__value node) {
     case FI__MATMUL: return 2 * fi__multiply_adds(node, fi__actual);
     case FI__CONV: /* trading a stride for channels pads the filter */
         return 2 * fi__multiply_adds(node, fi__actual) *
-               (double)fi__actual_count(fi__unpacked(node->inputs[1])) /
+               (double)fi__actual_count(fi__as_given(node->inputs[1])) /
                (double)fi__actual_count(node->inputs[1]);
     case FI__ATTENTION:
         return 2 * fi__attended_pairs(node) * (double)fi__dim(node->inputs[FI__QUERIES], 0).value *
@@ -33626,11 +37475,12 @@ double fi__flops(fi__value node) {
 /* The fastest that the precision allows, whichever the tactic uses. */
 static fi__unit fi__unit_for(const fi__lowering *l, fi__value node) {
     if (node->type == FI_F64) return FI__DOUBLE_UNIT;
+    if (fi__has_byte_operands(node)) return FI__BYTE_UNIT;
     if (!fi__matrix_operands(node) || !fi__is_float(node->type)) return FI__FLOAT_UNIT;
     if (fi__is_half(fi__matrix_type(l, node))) return FI__HALF_UNIT;
-    /* Exact attention splits its operands for the tensor cores. */
+    /* Exact attention and convolutions split their operands for the tensor cores. */
     bool is_exact = fi__precision_of(l->schedule, node) == FI_PRECISION_EXACT;
-    return is_exact && node->primitive != FI__ATTENTION ? FI__FLOAT_UNIT : FI__TF32_UNIT;
+    return is_exact && node->primitive == FI__MATMUL ? FI__FLOAT_UNIT : FI__TF32_UNIT;
 }
 
 void fi__count_flops(const fi__lowering *l, fi__work *work, fi__value node, double fraction) {
@@ -33648,7 +37498,7 @@ fi_operand_info fi__operand_like(fi__value value, bool is_written) {
 fi__touched *fi__count_operand(fi__job *job, fi__work *work, const fi__memref *memref,
                                double elements, bool is_written) {
     fi__value value =
-        memref->value && memref->value->is_weight ? fi__unpacked(memref->value) : memref->value;
+        memref->value && memref->value->is_weight ? fi__as_given(memref->value) : memref->value;
     fi__key key = fi__mix(fi__mix((uintptr_t)memref->buffer, (uintptr_t)value), is_written);
     int at = 0;
     while (at < work->operands.count && work->operands.items[at].key != key) at++;
@@ -33776,7 +37626,7 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
 }
 #line 1 "src/plan/borrow.c"
 /* A candidate's cost is the cost model's guess, corrected by the layer's times at other sizes, with
-   tolls for the kernels and the packed weights that it would add. */
+   a toll for the kernels that it would add. */
 #line 1 "src/plan/borrow.h"
 /* Choosing a tactic with no trial, from what a layer knows at other sizes. */
 #ifndef FI__BORROW_H
@@ -33784,7 +37634,7 @@ fi__work fi__work_of(const fi__lowering *l, const fi__kernel_desc *desc) {
 
 #line 1 "src/plan/known.h"
 /* Known tactics: those that a layer has taken or timed, at any size. Another tactic needs another
-   kernel, and often the weights packed in another way, so a new size borrows one if it can. */
+   kernel, so a new size borrows one if it can. */
 #ifndef FI__KNOWN_H
 #define FI__KNOWN_H
 
@@ -34181,9 +38031,6 @@ FI__LIB fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planne
 /* What a candidate must be guessed to win by, over those that the layer has taken. */
 #define FI__TOLL_IF_COMPILED 1.03
 #define FI__TOLL_TO_COMPILE 1.15
-/* Weights stay beside those that are packed in other ways. So many more double a cost, or half as
-   many if the layer has taken two tactics, and so on. */
-#define FI__DOUBLING_WEIGHT_BYTES 128e6
 /* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
    each new shape. */
 #define FI__BLAS_HOST_MICROSECONDS 9
@@ -34271,16 +38118,14 @@ static fi__kernel_list fi__new_kernels(fi__lowering *l, const fi__planner *plann
 }
 
 static fi__offer fi__make_offer(fi__lowering *l, const fi__planner *planner, const fi__group *group,
-                                const fi__estimate *e, int taken_count) {
+                                const fi__estimate *e) {
     fi__launches launches = fi__try_candidate(l, group, e->candidate);
     fi__offer offer = {e->candidate, e->microseconds, fi__new_kernels(l, planner, e, launches)};
     if (e->is_taken) return offer;
-    /* The kernels that pack weights are few and small, so they take no toll. */
+    /* The kernels that fill weights are few and small, so they take no toll. */
     fi__split_off_setup(l->job, &launches);
     bool is_compiled = !fi__new_kernels(l, planner, e, launches).count;
-    double packing =
-        taken_count * (double)fi__absent_weight_bytes(l, launches) / FI__DOUBLING_WEIGHT_BYTES;
-    offer.microseconds *= packing + (is_compiled ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE);
+    offer.microseconds *= is_compiled ? FI__TOLL_IF_COMPILED : FI__TOLL_TO_COMPILE;
     return offer;
 }
 
@@ -34289,15 +38134,14 @@ fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, con
     fi__estimates estimates = fi__estimate_candidates(l->job, problem);
     fi__offers offers = FI__ZERO;
     offers.best.microseconds = offers.ready.microseconds = INFINITY;
-    int strangers = 0, taken_count = 0;
-    FI__EACH (fi__estimate, e, estimates) taken_count += e->is_taken;
+    int strangers = 0;
     FI__EACH (fi__estimate, e, estimates) {
         /* Building a candidate is slow, so it is done only for one that could lead. */
         if (fi__least_cost(e) >= offers.ready.microseconds) break;
         if (!e->is_known && strangers++ >= FI__MOST_STRANGERS &&
             e->microseconds * FI__TOLL_TO_COMPILE >= offers.best.microseconds)
             continue;
-        fi__offer offer = fi__make_offer(l, planner, group, e, taken_count);
+        fi__offer offer = fi__make_offer(l, planner, group, e);
         if (offer.microseconds < offers.best.microseconds) offers.best = offer;
         if (offer.microseconds < offers.ready.microseconds && !offer.new_kernels.count)
             offers.ready = offer;
@@ -34945,11 +38789,24 @@ fi__fates fi__fates_at_import(fi__job *job, fi__arena *arena, const fi__script *
 
 /* ---- Launches ---- */
 
+/* A quantized file has several around each operator, and they would crowd it out of a name. */
+static bool fi__is_quantizer(const char *op_type) {
+    return fi__equal_strings(op_type, "QuantizeLinear") ||
+           fi__equal_strings(op_type, "DequantizeLinear");
+}
+
 const char *fi__launch_name(fi__job *job, const fi__script *script, const fi__ints *nodes) {
     fi__text name = FI__ZERO;
-    for (int i = 0; i < FI__MIN(nodes->count, FI__OPERATORS_IN_A_NAME); i++)
-        fi__append(job, &name, "%s%s", i ? "+" : "", script->nodes[nodes->items[i]].op_type);
-    if (nodes->count > FI__OPERATORS_IN_A_NAME) fi__append(job, &name, "+...");
+    bool has_others = false;
+    int named = 0;
+    FI__EACH (int, node, *nodes) has_others |= !fi__is_quantizer(script->nodes[*node].op_type);
+    for (int i = 0; i < nodes->count && named <= FI__OPERATORS_IN_A_NAME; i++) {
+        const char *op_type = script->nodes[nodes->items[i]].op_type;
+        if (has_others && fi__is_quantizer(op_type)) continue;
+        fi__append(job, &name, "%s%s", named ? "+" : "",
+                   named < FI__OPERATORS_IN_A_NAME ? op_type : "...");
+        named++;
+    }
     return nodes->count ? name.items : "copy";
 }
 
@@ -35309,7 +39166,8 @@ FI__LIB bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation 
 enum {
     FI__MOST_TRIALS = 14,
     FI__TRIALS_TO_SHARE = 64, /* among a plan's tasks */
-    FI__TIMING_ROUNDS = 3
+    FI__TIMING_ROUNDS = 3,
+    FI__MOST_EXTRA_BYTES = 256 << 20 /* of a trial, over the leanest of its task */
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
 #define FI__HOPELESS_RATIO 2.25
@@ -35389,12 +39247,23 @@ void fi__ration_trials(fi__job *job, fi__tuning_task *task, int symbolic_trials)
     }
 }
 
+/* What a winner takes here, the plan takes for good, and a small card may not have it. */
+static void fi__drop_wasteful_trials(fi__trials *trials) {
+    size_t least = SIZE_MAX;
+    int kept = 0;
+    FI__EACH (fi__trial, trial, *trials) least = FI__MIN(least, trial->scratch_bytes);
+    FI__EACH (fi__trial, trial, *trials)
+        if (trial->scratch_bytes - least <= FI__MOST_EXTRA_BYTES) trials->items[kept++] = *trial;
+    trials->count = kept;
+}
+
 void fi__build_trials(fi__lowering *l, const fi__group *group, fi__tuning_task *task) {
     const double long_enough = 150; /* microseconds, against the noise of the events */
     int repeats = (int)FI__MIN(1 + long_enough / task->choices->candidates.items->microseconds, 16);
     FI__EACH (fi__trial, trial, task->trials)
         *trial = fi__make_trial(l->job, trial->candidate,
                                 fi__try_candidate(l, group, trial->candidate), repeats);
+    if (!task->choices->is_forced) fi__drop_wasteful_trials(&task->trials);
     task->is_built = true;
 }
 
@@ -35607,7 +39476,11 @@ static void fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *grou
     decision.anchor = group->anchor;
     decision.result_key = fi__mix(t->environment, problem->bucket);
     bool is_near = !t->overrules && fi__is_near_known(problem);
-    if (!t->job->options->no_tuning) fi__seek_result(t, l, group, is_near, &decision);
+    /* In a step, such a product starts early and finds its weight in no cache. Timing it alone
+       would favour the tactics that leave no room for its neighbours. */
+    bool misleads =
+        fi__runs_in_steps(t->schedule) && fi__has_few_rows(group->anchor) && !choices->is_forced;
+    if (!t->job->options->no_tuning && !misleads) fi__seek_result(t, l, group, is_near, &decision);
     const fi__tuning_result *result = decision.problem.result;
     /* Once a model is prepared, even a winner must give way to what is ready. */
     if (t->is_symbolic || (problem->known->count && !t->may_tune) || (is_near && !result))
@@ -35825,8 +39698,9 @@ fi__launches fi__lower_tuned(fi__job *job, fi__planner *planner, const fi__strea
     fi__tuner t = FI__ZERO;
     t.job = job;
     t.planner = planner;
-    t.environment = fi__mix_string(fi__mix(fi__library_key(&planner->jit), job->options->portable),
-                                   planner->device.name);
+    unsigned kinds = job->options->portable + 2u * job->options->fp16_sums; /* of tactics */
+    t.environment =
+        fi__mix_string(fi__mix(fi__library_key(&planner->jit), kinds), planner->device.name);
     t.schedule = schedule;
     t.is_symbolic = fi__is_symbolic_schedule(schedule);
     t.purpose = purpose;
@@ -36066,13 +39940,12 @@ static void fi__return_staging(void *data) {
 
 static void fi__upload(fi__provider *p, const fi__buffer *buffer) {
     fi__assignment *assignment = buffer->assignment;
-    if (!buffer->contents || assignment->is_filled) return;
+    if (!buffer->contents.bytes || assignment->is_filled) return;
     assignment->is_filled = true;
     fi__address to = p->bases[assignment->base] + (fi__address)assignment->offset.value;
-    const size_t bytes = (size_t)buffer->bytes.value;
-    fi__blob rest = {buffer->contents, bytes};
+    fi__blob rest = buffer->contents;
     bool is_in_memory = fi__stays_in_memory(p->job, rest);
-    for (size_t sent = 0; sent < bytes;) {
+    for (size_t sent = 0; sent < buffer->contents.size;) {
         fi__blob piece = is_in_memory ? rest : fi__copy_piece(p->job, &rest, fi__idle_staging(p));
         FI__CUDA(p->job, p->stream->device, cuMemcpyHtoDAsync_v2, to + sent, piece.bytes,
                  piece.size, p->stream->handle);
@@ -36202,7 +40075,8 @@ enum {
     FI__PIXEL_BINDING_SECTION = 13,
     FI__SIGHTINGS_SECTION = 14,
     FI__STATE_BINDING_SECTION = 15,
-    FI__KV_CACHE_SECTION = 16
+    FI__KV_CACHE_SECTION = 16,
+    FI__FP16_SUMS_SECTION = 17
 };
 
 typedef struct fi__section {
@@ -36318,9 +40192,10 @@ typedef struct fi__slot {
     fi__allocation device;
     void *host;
     size_t host_bytes;
-    fi__pinned pinned;  /* `host`, unless that is ordinary memory */
-    void *lent;         /* as an output of the latest run */
-    const void *staged; /* where an output waits to be copied to the caller's memory */
+    fi__pinned pinned;   /* `host`, unless that is ordinary memory */
+    void *lent;          /* as an output of the latest run */
+    bool overlaps_input; /* so the kernels cannot write this output in place */
+    const void *staged;  /* where an output waits to be copied to the caller's memory */
 } fi__slot;
 
 typedef struct fi__cached_instance {
@@ -36338,6 +40213,11 @@ struct fi_context {
     fi__arena memory; /* holds the context itself */
     fi__stream stream;
     fi__stream own_stream; /* for planning and capturing; also `stream`, unless the user gave one */
+    void *handover;        /* the event by which a new `stream` follows the last; or NULL */
+    bool may_be_busy;      /* `stream` has not been waited for since it was last used */
+    fi_output_allocator *allocate_outputs;
+    void *allocator_user;
+    bool lacks_outputs; /* this run has yet to call `allocate_outputs` */
     fi__allocation arena, workspace;
     fi__slot *slots;
     struct fi__state *states;
@@ -36441,6 +40321,8 @@ FI__LIB void fi__reserve_slot(fi__job *job, fi_context *context, int slot, fi_me
 FI__LIB void fi__release_memory(fi_context *context, bool keeps_state);
 /* Whether `data` lies in a buffer that the context lends as an output. */
 FI__LIB bool fi__is_lent(const fi_context *context, const void *data);
+/* Calls the context's allocator. The outputs have their types and shapes. */
+FI__LIB void fi__allocate_outputs(fi__job *job, const fi__request *request);
 /* Gives output `index` its type and shape, and checks or supplies its memory. */
 FI__LIB void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_type type,
                                 const fi__shape *shape);
@@ -36821,6 +40703,41 @@ void fi__prepare_output(fi__job *job, const fi__request *request, int index, fi_
     fi__set_tensor_shape(output, type, shape);
 }
 
+/* ---- The caller's allocator ---- */
+
+/* As ONNX Runtime's programs do with the past and the present of a KV cache. */
+static void fi__note_overlaps(const fi__request *request) {
+    fi__slot *slots = &request->context->slots[fi__output_slot(request->context->model->script, 0)];
+    const fi_tensor *outputs = request->outputs;
+    int output_count = request->output_count;
+    for (int slot = 0; slot < fi__count_without_states(request); slot++) {
+        const fi_tensor *input = &request->inputs[slot];
+        if (!fi__is_given(input)) continue;
+        fi__address start = fi__address_of(input->data), end = start + fi_tensor_bytes(input);
+        for (int i = 0; i < output_count; i++) {
+            /* One comparison, which is nearly always false, so that it is predicted. */
+            size_t bytes = outputs[i].capacity;
+            if (end - 1 - fi__address_of(outputs[i].data) < end - start + bytes - 1 && bytes &&
+                end > start)
+                slots[i].overlaps_input = true;
+        }
+    }
+}
+
+void fi__allocate_outputs(fi__job *job, const fi__request *request) {
+    fi_context *context = request->context;
+    context->lacks_outputs = false;
+    if (!context->allocate_outputs(context->allocator_user, request->outputs,
+                                   request->output_count))
+        fi__fail(job, FI_ERROR_ARGUMENT, "the output allocator has failed");
+    for (int i = 0; i < request->output_count; i++) {
+        fi_tensor *output = &request->outputs[i];
+        output->capacity = output->data ? fi_tensor_bytes(output) : 0;
+        fi__check_memory(job, context, output, context->model->script->outputs[i].name);
+    }
+    fi__note_overlaps(request);
+}
+
 /* ---- Giving back ---- */
 
 void fi__release_memory(fi_context *context, bool keeps_state) {
@@ -36878,6 +40795,7 @@ static fi_status fi__with_model(const fi_model *model, fi_error *error,
 
 fi_status fi__with_context(fi_context *context, fi_error *error,
                            void (*work)(fi__job *job, void *data), void *data) {
+    if (context) context->may_be_busy = true;
     return fi__with_model(context ? context->model : NULL, error, work, data);
 }
 
@@ -36925,6 +40843,42 @@ fi_context *fi_context_create(fi_model *model, const fi_context_options *options
     return NULL;
 }
 
+typedef struct fi__stream_change {
+    fi_context *context;
+    void *handle;
+} fi__stream_change;
+
+static void fi__follow_stream(fi__job *job, void *data) {
+    const fi__stream_change *change = (const fi__stream_change *)data;
+    fi_context *context = change->context;
+    fi__stream next = context->stream;
+    next.handle = change->handle;
+    /* An event would draw one stream into the other's capture, or ruin that. */
+    if (fi__is_capturing(job, &next) || fi__is_capturing(job, &context->stream)) return;
+    if (!context->handover) FI__CUDA(job, next.device, cuEventCreate, &context->handover, 0);
+    FI__CUDA(job, next.device, cuEventRecordWithFlags, context->handover, context->stream.handle,
+             0);
+    FI__CUDA(job, next.device, cuStreamWaitEvent, next.handle, context->handover, 0);
+}
+
+static void fi__do_nothing(fi__job *job, void *data) { (void)job, (void)data; }
+
+fi_status fi_set_stream(fi_context *context, void *stream, fi_error *error) {
+    fi__stream_change change = {context, stream || !context ? stream : context->own_stream.handle};
+    bool hands_over = !context || (context->may_be_busy && context->stream.device &&
+                                   change.handle != context->stream.handle);
+    fi_status status = hands_over ? fi__with_context(context, error, fi__follow_stream, &change)
+                                  : fi__attempt(NULL, error, fi__do_nothing, NULL);
+    if (context && status == FI_OK) context->stream.handle = change.handle;
+    return status;
+}
+
+void fi_set_output_allocator(fi_context *context, fi_output_allocator *allocate, void *user) {
+    if (!context) return;
+    context->allocate_outputs = allocate;
+    context->allocator_user = user;
+}
+
 static void fi__trim_context(fi__job *job, void *data) {
     fi_context *context = (fi_context *)data;
     const fi__stream *stream = &context->stream;
@@ -36942,6 +40896,7 @@ static void fi__release_gpu(fi__job *job, void *data) {
     (void)job;
     fi__release_memory(context, false);
     fi__return_pinned(context->stream.pool, context->fault);
+    if (context->handover) context->stream.device->cuEventDestroy_v2(context->handover);
     context->stream.device->cuStreamDestroy_v2(context->own_stream.handle);
 }
 
@@ -37403,9 +41358,23 @@ static void fi__store_next_state(const fi__cpu_run *run, int state, const fi__ou
            run->slots[output->slot], fi_tensor_bytes(&next));
 }
 
+static void fi__allocate_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
+    for (int i = 0; i < run->request->output_count; i++) {
+        fi__value value = g->outputs.items[i].value;
+        fi__set_tensor_shape(&run->request->outputs[i], value->type, &value->shape);
+        /* It may be an input, which another output is about to overwrite. */
+        int slot = g->outputs.items[i].slot;
+        if (fi__actual_bytes(value))
+            run->slots[slot] = FI__COPY(run->job, &run->job->scratch, char, run->slots[slot],
+                                        fi__actual_bytes(value));
+    }
+    fi__allocate_outputs(run->job, run->request);
+}
+
 static void fi__deliver_on_cpu(const fi__cpu_run *run, const fi__graph *g) {
     const fi__request *request = run->request;
     const fi__script *script = request->context->model->script;
+    if (request->context->lacks_outputs) fi__allocate_on_cpu(run, g);
     memmove(request->context->random_state, run->slots[fi__random_slot(script)],
             sizeof request->context->random_state);
     for (int i = 0; i < script->output_count; i++) {
@@ -37492,6 +41461,260 @@ void fi__run_on_cpu(fi__job *job, const fi__request *request, const fi__cpu_obse
     }
     fi__undo(job);
 }
+#line 1 "src/runtime/device_memory.c"
+/* fi_gpu: device memory, copies and streams for a program that has no CUDA of its own. */
+
+
+enum { FI__SMALLEST_BLOCK_BYTES = 512, FI__SPARE_BYTES = 256 << 20 };
+
+struct fi_gpu {
+    fi__arena memory; /* holds the fi_gpu itself */
+    fi__device device;
+    fi__memory_pool pool;
+    fi__stream stream;
+    fi__mutex lock;
+    FI__ARRAY(fi__allocation) used;  /* by rising address */
+    FI__ARRAY(fi__allocation) spare; /* the oldest first; it has room for all that are used */
+};
+
+typedef struct fi__gpu_call {
+    fi_gpu *gpu;
+    void (*work)(fi__job *job, struct fi__gpu_call *call);
+    void *pointer; /* memory or a stream, which is given or returned */
+    size_t bytes;
+    const fi_tensor *to, *from;
+    int number; /* of a device, or of tensors */
+} fi__gpu_call;
+
+static void fi__run_gpu_call(fi__job *job, void *data) {
+    fi__gpu_call *call = (fi__gpu_call *)data;
+    fi__device_scope scope;
+    if (!call->gpu) fi__fail(job, FI_ERROR_ARGUMENT, "the GPU is NULL");
+    fi__enter_device(job, &scope, &call->gpu->device);
+    call->work(job, call);
+    fi__undo(job);
+}
+
+static fi__gpu_call fi__gpu_call_of(fi_gpu *gpu, void (*work)(fi__job *job, fi__gpu_call *call),
+                                    void *pointer) {
+    fi__gpu_call call = {gpu, work, pointer, 0, NULL, NULL, 0};
+    return call;
+}
+
+/* ---- Memory ---- */
+
+/* Four sizes to each power of two, so that a tensor which grows seldom needs a new one. */
+static size_t fi__block_bytes(size_t bytes) {
+    size_t step = FI__SMALLEST_BLOCK_BYTES;
+    while (step < bytes / 8) step *= 2;
+    return bytes > SIZE_MAX - step ? bytes : FI__MAX((bytes + step - 1) / step, 1) * step;
+}
+
+static int fi__place_among_used(const fi_gpu *gpu, fi__address address) {
+    int low = 0, high = gpu->used.count;
+    while (low < high) {
+        int middle = low + (high - low) / 2;
+        if (gpu->used.items[middle].address < address) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+static fi__allocation fi__take_block(fi__allocation *blocks, int *count, int at) {
+    fi__allocation block = blocks[at];
+    memmove(&blocks[at], &blocks[at + 1], (size_t)(--*count - at) * sizeof block);
+    return block;
+}
+
+/* The lowest, so that addresses recur in whatever order they were freed; or -1. */
+static int fi__find_spare(const fi_gpu *gpu, size_t bytes) {
+    const fi__allocation *spare = gpu->spare.items;
+    int best = -1;
+    for (int at = 0; at < gpu->spare.count; at++)
+        if (spare[at].bytes == bytes && (best < 0 || spare[at].address < spare[best].address))
+            best = at;
+    return best;
+}
+
+static void fi__shed_spare(fi_gpu *gpu, size_t kept) {
+    size_t bytes = 0;
+    FI__EACH (fi__allocation, block, gpu->spare) bytes += block->bytes;
+    while (bytes > kept) {
+        fi__allocation oldest = fi__take_block(gpu->spare.items, &gpu->spare.count, 0);
+        bytes -= oldest.bytes;
+        fi__free_device(&oldest);
+    }
+}
+
+static fi__allocation fi__new_block(fi__job *job, fi_gpu *gpu, size_t bytes) {
+    fi__allocation block = {&gpu->stream, 0, 0};
+    fi__shed_spare(gpu, FI__SPARE_BYTES);
+    if (fi__try_reserving(job, &block, bytes)) return block;
+    fi__shed_spare(gpu, 0);
+    fi__reserve_device(job, &block, bytes);
+    return block;
+}
+
+static void fi__allocate_on_gpu(fi__job *job, fi__gpu_call *call) {
+    fi_gpu *gpu = call->gpu;
+    fi__cleanup locked;
+    fi__lock(job, &locked, &gpu->lock);
+    FI__RESERVE(job, &gpu->memory, gpu->used, gpu->used.count + 1);
+    FI__RESERVE(job, &gpu->memory, gpu->spare, gpu->used.count + gpu->spare.count + 1);
+    size_t bytes = fi__block_bytes(call->bytes);
+    int at = fi__find_spare(gpu, bytes);
+    fi__allocation block = at < 0 ? fi__new_block(job, gpu, bytes)
+                                  : fi__take_block(gpu->spare.items, &gpu->spare.count, at);
+    at = fi__place_among_used(gpu, block.address);
+    fi__allocation *place = &gpu->used.items[at];
+    memmove(place + 1, place, (size_t)(gpu->used.count++ - at) * sizeof block);
+    *place = block;
+    call->pointer = fi__pointer_to(block.address);
+    fi__undo(job);
+}
+
+void *fi_gpu_allocate(fi_gpu *gpu, size_t bytes, fi_error *error) {
+    fi__gpu_call call = fi__gpu_call_of(gpu, fi__allocate_on_gpu, NULL);
+    call.bytes = bytes;
+    fi__attempt(NULL, error, fi__run_gpu_call, &call);
+    return call.pointer;
+}
+
+void fi_gpu_free(fi_gpu *gpu, void *data) {
+    if (!gpu || !data) return;
+    fi__mutex_lock(&gpu->lock);
+    int at = fi__place_among_used(gpu, fi__address_of(data));
+    if (at < gpu->used.count && gpu->used.items[at].address == fi__address_of(data))
+        gpu->spare.items[gpu->spare.count++] =
+            fi__take_block(gpu->used.items, &gpu->used.count, at);
+    fi__mutex_unlock(&gpu->lock);
+}
+
+static void fi__trim_gpu(fi__job *job, fi__gpu_call *call) {
+    fi__cleanup locked;
+    fi__lock(job, &locked, &call->gpu->lock);
+    fi__shed_spare(call->gpu, 0);
+    fi__undo(job);
+}
+
+void fi_gpu_trim(fi_gpu *gpu) {
+    fi__gpu_call call = fi__gpu_call_of(gpu, fi__trim_gpu, NULL);
+    fi__attempt(NULL, NULL, fi__run_gpu_call, &call);
+}
+
+/* ---- Copies and streams ---- */
+
+static void fi__start_copy(fi__job *job, const fi__device *device, const fi_tensor *to,
+                           const fi_tensor *from, void *stream) {
+    size_t bytes = fi_tensor_bytes(from);
+    fi__address target = fi__address_of(to->data), source = fi__address_of(from->data);
+    if (!bytes) return;
+    if (!target || !source) fi__fail(job, FI_ERROR_ARGUMENT, "a tensor to copy has no data");
+    if (from->memory == FI_MEMORY_HOST && to->memory == FI_MEMORY_HOST)
+        memmove(to->data, from->data, bytes);
+    else if (from->memory == FI_MEMORY_HOST)
+        FI__CUDA(job, device, cuMemcpyHtoDAsync_v2, target, from->data, bytes, stream);
+    else if (to->memory == FI_MEMORY_HOST)
+        FI__CUDA(job, device, cuMemcpyDtoHAsync_v2, to->data, source, bytes, stream);
+    else FI__CUDA(job, device, cuMemcpyDtoDAsync_v2, target, source, bytes, stream);
+}
+
+static void fi__abandon_copies(void *data) {
+    const fi__gpu_call *call = (const fi__gpu_call *)data;
+    call->gpu->device.cuStreamSynchronize(call->pointer);
+}
+
+static void fi__copy_tensors(fi__job *job, fi__gpu_call *call) {
+    if (call->number && (!call->to || !call->from))
+        fi__fail(job, FI_ERROR_ARGUMENT, "an array of tensors is NULL");
+    fi__stream stream = call->gpu->stream;
+    stream.handle = call->pointer;
+    fi__forbid_capture(job, &stream, "a copy cannot be waited for");
+    fi__cleanup started;
+    fi__defer(job, &started, fi__abandon_copies, call);
+    for (int i = 0; i < call->number; i++)
+        fi__start_copy(job, stream.device, &call->to[i], &call->from[i], stream.handle);
+    fi__dismiss(job);
+    FI__CUDA(job, stream.device, cuStreamSynchronize, stream.handle);
+}
+
+fi_status fi_gpu_copy(fi_gpu *gpu, const fi_tensor *to, const fi_tensor *from, int count,
+                      void *stream, fi_error *error) {
+    fi__gpu_call call = {gpu, fi__copy_tensors, stream, 0, to, from, count};
+    return fi__attempt(NULL, error, fi__run_gpu_call, &call);
+}
+
+static void fi__create_stream(fi__job *job, fi__gpu_call *call) {
+    FI__CUDA(job, &call->gpu->device, cuStreamCreate, &call->pointer, 0);
+}
+
+void *fi_gpu_create_stream(fi_gpu *gpu, fi_error *error) {
+    fi__gpu_call call = fi__gpu_call_of(gpu, fi__create_stream, NULL);
+    return fi__attempt(NULL, error, fi__run_gpu_call, &call) == FI_OK ? call.pointer : NULL;
+}
+
+static void fi__destroy_stream(fi__job *job, fi__gpu_call *call) {
+    FI__CUDA(job, &call->gpu->device, cuStreamDestroy_v2, call->pointer);
+}
+
+void fi_gpu_free_stream(fi_gpu *gpu, void *stream) {
+    fi__gpu_call call = fi__gpu_call_of(gpu, fi__destroy_stream, stream);
+    if (stream) fi__attempt(NULL, NULL, fi__run_gpu_call, &call);
+}
+
+/* ---- Opening and closing ---- */
+
+static void fi__count_gpus(fi__job *job, void *count) {
+    *(int *)count = fi__count_devices(job, FI__NEW(job, fi__device, 1));
+    if (!*(int *)count) FI__FAIL_WITHOUT_GPU(job, "%s", "the NVIDIA driver sees no GPU");
+}
+
+int fi_gpu_count(fi_error *error) {
+    int count = 0;
+    fi__attempt(NULL, error, fi__count_gpus, &count);
+    return count;
+}
+
+static void fi__open_gpu(fi__job *job, void *data) {
+    fi__gpu_call *call = (fi__gpu_call *)data;
+    if (call->number < 0) fi__fail(job, FI_ERROR_ARGUMENT, "%d is not a GPU", call->number);
+    fi__arena memory = FI__ZERO;
+    fi_gpu *gpu = call->gpu = FI__KEEP(job, &memory, fi_gpu, 1);
+    gpu->memory = memory;
+    fi__mutex_init(&gpu->lock);
+    fi__device_scope scope;
+    fi__open_device(job, &gpu->device, call->number);
+    fi__enter_device(job, &scope, &gpu->device);
+    fi__open_pool(job, &gpu->pool, &gpu->device);
+    gpu->stream.device = &gpu->device;
+    gpu->stream.pool = &gpu->pool;
+    FI__CUDA(job, &gpu->device, cuStreamCreate, &gpu->stream.handle, FI__CU_STREAM_NON_BLOCKING);
+    fi__undo(job);
+}
+
+fi_gpu *fi_gpu_open(int device, fi_error *error) {
+    fi__gpu_call call = {NULL, NULL, NULL, 0, NULL, NULL, device};
+    if (fi__attempt(NULL, error, fi__open_gpu, &call) == FI_OK) return call.gpu;
+    fi_gpu_close(call.gpu);
+    return NULL;
+}
+
+static void fi__clear_gpu(fi__job *job, fi__gpu_call *call) {
+    fi_gpu *gpu = call->gpu;
+    fi__trim_gpu(job, call);
+    if (gpu->stream.handle) gpu->device.cuStreamDestroy_v2(gpu->stream.handle);
+    fi__close_pool(&gpu->pool);
+}
+
+void fi_gpu_close(fi_gpu *gpu) {
+    if (!gpu) return;
+    fi__gpu_call call = fi__gpu_call_of(gpu, fi__clear_gpu, NULL);
+    if (gpu->device.context) fi__attempt(NULL, NULL, fi__run_gpu_call, &call);
+    fi__close_device(&gpu->device);
+    fi__mutex_destroy(&gpu->lock);
+    const fi_options defaults = FI__ZERO;
+    fi__arena_free(&defaults, &gpu->memory);
+}
 #line 1 "src/runtime/engine.c"
 /* What a model puts into engine and tuning files, and takes from them. */
 
@@ -37563,6 +41786,7 @@ static void fi__put_binding(fi__job *job, fi__sections *sections, const fi_pixel
 static void fi__put_options(fi__job *job, fi__sections *sections, const fi_options *options) {
     fi__put_option(job, sections, FI__PRECISION_SECTION, options->precision, NULL, NULL);
     fi__put_option(job, sections, FI__PORTABLE_SECTION, options->portable, NULL, NULL);
+    if (options->fp16_sums) fi__put_option(job, sections, FI__FP16_SUMS_SECTION, 1, NULL, NULL);
     fi__put_option(job, sections, FI__NO_TUNING_SECTION, options->no_tuning, NULL, NULL);
     for (int i = 0; i < options->tactic_rule_count; i++) {
         const fi_tactic_rule *rule = &options->tactic_rules[i];
@@ -37641,6 +41865,7 @@ static void fi__take_options(fi__job *job, fi__arena *arena, const fi__sections 
                              fi_options *options) {
     FI__EACH (fi__section, section, *sections) {
         if (section->kind == FI__PORTABLE_SECTION && section->number) options->portable = true;
+        if (section->kind == FI__FP16_SUMS_SECTION && section->number) options->fp16_sums = true;
         if (section->kind == FI__NO_TUNING_SECTION && section->number) options->no_tuning = true;
         if (section->kind == FI__KV_CACHE_SECTION && section->number)
             options->holds_kv_cache = true;
@@ -38094,9 +42319,27 @@ static void fi__bind_states_for(fi__job *job, fi_context *context, const fi__pla
     }
 }
 
+static void fi__describe_outputs(const fi__request *request, const fi__instance *last) {
+    for (int i = 0; i < request->output_count; i++) {
+        const fi__result *result = &last->plan->results.items[i];
+        fi__shape shape = fi__shape_of_result(result, last->values);
+        fi__set_tensor_shape(&request->outputs[i], result->type, &shape);
+    }
+}
+
+static bool fi__is_written_in_place(const fi__request *request, int index) {
+    const fi_context *context = request->context;
+    return fi__is_usable(&request->outputs[index]) &&
+           !context->slots[fi__output_slot(context->model->script, index)].overlaps_input;
+}
+
 static void fi__bind_results(fi__job *job, const fi__request *request,
                              const fi__instance *instance) {
     fi_context *context = request->context;
+    if (context->lacks_outputs && !instance->plan->continuation) {
+        fi__describe_outputs(request, instance);
+        fi__allocate_outputs(job, request);
+    }
     int random_slot = fi__random_slot(context->model->script);
     for (int i = 0; i < instance->plan->results.count; i++) {
         const fi__result *result = &instance->plan->results.items[i];
@@ -38108,7 +42351,7 @@ static void fi__bind_results(fi__job *job, const fi__request *request,
         if (result->slot == random_slot) fi__seed_on_first_use(job, context);
         bool is_output = result->slot < random_slot;
         if (is_output) fi__prepare_output(job, request, i, result->type, &shape);
-        if (is_output && fi__is_usable(&request->outputs[i]))
+        if (is_output && fi__is_written_in_place(request, i))
             context->bases[FI__FIRST_SLOT + result->slot] =
                 fi__address_of(request->outputs[i].data);
         else
@@ -38125,7 +42368,7 @@ void fi__deliver(fi__job *job, const fi__request *request, int index) {
     fi__address from = context->bases[FI__FIRST_SLOT + slot];
     size_t bytes = fi_tensor_bytes(output);
     context->slots[slot].staged = NULL;
-    if (!bytes || fi__is_usable(output)) return;
+    if (!bytes || fi__is_written_in_place(request, index)) return;
     if (output->memory == FI_MEMORY_DEVICE) {
         FI__CUDA(job, stream->device, cuMemcpyDtoDAsync_v2, fi__address_of(output->data), from,
                  bytes, stream->handle);
@@ -38279,11 +42522,7 @@ bool fi__foresee_outputs(fi__job *job, const fi__request *request) {
         site = fi__continue_on_gpu(job, &site, instance);
         instance = &fi__instance_for(job, &site)->instance;
     }
-    for (int i = 0; i < request->output_count; i++) {
-        const fi__result *result = &instance->plan->results.items[i];
-        fi__shape shape = fi__shape_of_result(result, instance->values);
-        fi__set_tensor_shape(&request->outputs[i], result->type, &shape);
-    }
+    fi__describe_outputs(request, instance);
     return true;
 }
 #line 1 "src/runtime/instances.c"
@@ -38453,6 +42692,8 @@ fi__cached_instance *fi__instance_for(fi__job *job, const fi__site *site) {
 /* Loading and freeing a model. */
 
 
+
+
 typedef struct fi__loading {
     const char *path; /* NULL if the bytes are given */
     fi__blob bytes;
@@ -38487,7 +42728,8 @@ static const void *fi__external_file(void *user, const char *location, size_t *s
     fi_model *model = loader->model;
     const fi__blob *packed = fi__weights_file(model, location);
     if (packed) return *size = packed->size, packed->bytes;
-    fi__weights_path path = fi__locate_weights(job, loader->path, location);
+    const char *source = loader->path ? loader->path : job->options->source_path;
+    fi__weights_path path = fi__locate_weights(job, source, location);
     fi__blob contents = FI__ZERO;
     const char *fault = fi__add_to_snapshot(job, path.real, &contents);
     if (fault)
@@ -38521,8 +42763,7 @@ static void fi__decode_model(fi__job *job, fi__loading *loader) {
     fi__fetch_short_constants(job, model->onnx);
 }
 
-static void fi__load_model(fi__job *job, void *data) {
-    fi__loading *loader = (fi__loading *)data;
+static void fi__read_model(fi__job *job, fi__loading *loader) {
     if (!loader->path && !loader->bytes.bytes)
         fi__fail(job, FI_ERROR_ARGUMENT, "no model was given");
     fi_model *model = loader->model = fi__new_model(job);
@@ -38537,16 +42778,27 @@ static void fi__load_model(fi__job *job, void *data) {
     if (options->precision == FI_PRECISION_TF32) options->precision = FI_PRECISION_DEFAULT;
     fi__decode_model(job, loader);
     job->options = options; /* now with those of an engine */
+}
+
+static void fi__load_model(fi__job *job, void *data) {
+    fi__loading *loader = (fi__loading *)data;
+    fi__read_model(job, loader);
+    fi_model *model = loader->model;
+    const fi_options *options = &model->options;
     model->script = model->planner.script = fi__script_create(job, &model->memory, model->onnx);
     fi__check_tactic_rules(job, model->script);
     model->latest_inputs =
         FI__KEEP(job, &model->memory, fi_tensor, fi__input_slot_count(model->script));
     job->subject = NULL;
+    const char *architecture = options->as_architecture ? options->as_architecture
+                                                        : fi__variable(job, "FASTINFER_AS_ARCH");
+    if (architecture && *architecture) fi__card_named(job, architecture);
     if (fi__is_on_cpu(model)) return;
     const char *checks = fi__variable(job, "FASTINFER_CHECK_PLANS");
     model->checks_plans = checks && fi__equal_strings(checks, "1");
     fi__device_scope scope;
     fi__open_device(job, &model->planner.device, options->device);
+    if (architecture && *architecture) fi__run_as(job, &model->planner.device, architecture);
     fi__enter_device(job, &scope, &model->planner.device);
     fi__open_pool(job, &model->planner.pool, &model->planner.device);
     fi__undo(job);
@@ -38567,6 +42819,20 @@ fi_model *fi_load_memory(const void *bytes, size_t size, const fi_options *optio
                          fi_error *error) {
     fi__loading loader = {NULL, {bytes, size}, NULL, NULL};
     return fi__try_loading(&loader, options, error);
+}
+
+static void fi__check_model(fi__job *job, void *data) {
+    fi__loading *loader = (fi__loading *)data;
+    fi__read_model(job, loader);
+    fi__check_support(job, loader->model->onnx);
+}
+
+fi_status fi_check_support(const void *bytes, size_t size, const fi_options *options,
+                           fi_error *error) {
+    fi__loading loader = {NULL, {bytes, size}, NULL, NULL};
+    fi_status status = fi__attempt(options, error, fi__check_model, &loader);
+    fi_model_free(loader.model);
+    return status;
 }
 
 static void fi__clear_planner(fi__job *job, void *data) {
@@ -38679,7 +42945,8 @@ void fi__keep_options(fi__job *job, fi__arena *arena, fi_options *options) {
     fi__keep_state_bindings(job, arena, options);
     fi__keep_operators(job, arena, options);
     options->cache_dir = fi__keep_string(job, arena, options->cache_dir);
-    options->data_dir = NULL;
+    options->as_architecture = fi__keep_string(job, arena, options->as_architecture);
+    options->data_dir = options->source_path = NULL;
 }
 #line 1 "src/runtime/paths.c"
 /* Where external weights are. A model is untrusted, so it may name no file outside its folder. */
@@ -39462,7 +43729,7 @@ fi_launch_info *fi__add_entry(fi__job *job, fi__reporter *reporter, const fi__in
     fi_launch_info info = FI__ZERO;
     info.name = fi__keep_string(job, arena, fi__launch_name(job, script, nodes));
     info.tactic = fi__keep_string(job, arena, tactic);
-    info.symbol = info.source = info.boundary = "";
+    info.symbol = info.source = info.boundary = info.why_in_floats = "";
     info.nodes = FI__COPY(job, arena, int, nodes->items, nodes->count);
     info.node_count = nodes->count;
     fi_operand_info *operands = FI__KEEP(job, arena, fi_operand_info, work->operands.count);
@@ -39524,6 +43791,7 @@ void fi__describe_plan(fi__job *job, fi__reporter *reporter, const fi__plan *pla
         info->candidate_count = launch->candidate_count;
         FI__EACH (int, node, plan->nodes[at]) reporter->fates[*node] = FI_FATE_LAUNCHED;
         info->boundary = launch->boundary;
+        if (launch->why_in_floats) info->why_in_floats = launch->why_in_floats;
         info->calls = calls;
         info->flops *= calls;
         info->bytes *= calls;
@@ -39656,17 +43924,23 @@ static void fi__check_request(fi__job *job, fi__request *request) {
     fi__admit_inputs(job, request, true);
     fi__check_count(job, "output(s)", request->outputs, request->output_count, script->output_count,
                     0);
-    for (int i = 0; i < request->output_count; i++)
-        fi__check_memory(job, request->context, &request->outputs[i], script->outputs[i].name);
+    fi_context *context = request->context;
+    context->lacks_outputs = context->allocate_outputs && request->purpose == FI__FOR_A_RUN;
+    for (int i = 0; i < request->output_count; i++) {
+        context->slots[fi__output_slot(script, i)].overlaps_input = false;
+        if (context->lacks_outputs) request->outputs[i].data = NULL;
+        fi__check_memory(job, context, &request->outputs[i], script->outputs[i].name);
+    }
 }
 
 /* ---- Running ---- */
 
 static void fi__wait_for_stream(fi__job *job, void *data) {
-    const fi_context *context = (const fi_context *)data;
+    fi_context *context = (fi_context *)data;
     if (!context->stream.device) return;
     fi__forbid_capture(job, &context->stream, "nothing can be waited for");
     fi__await_stream(job, &context->model->planner, &context->stream);
+    context->may_be_busy = false;
 }
 
 /* Whether a run that finds no room can start again, with what earlier runs left given back. */
@@ -39706,6 +43980,7 @@ void fi__run_request(fi__job *job, void *data) {
     else fi__run_making_room(job, request);
     if (!request->waits || fi__is_on_cpu(context->model)) return;
     fi__await_stream(job, &context->model->planner, &context->stream);
+    context->may_be_busy = false;
     for (int i = 0; i < request->output_count; i++) {
         const fi_tensor *output = &request->outputs[i];
         const void *staged = context->slots[fi__output_slot(context->model->script, i)].staged;
@@ -39715,8 +43990,9 @@ void fi__run_request(fi__job *job, void *data) {
 
 fi_status fi__serve(fi__request *request, fi_error *error, void (*work)(fi__job *job, void *data)) {
     fi_status status = fi__with_context(request->context, error, work, request);
-    if (request->context)
-        fi__settle_states(request->context, status == FI_OK && work == fi__run_request);
+    if (!request->context) return status;
+    request->context->lacks_outputs = false;
+    fi__settle_states(request->context, status == FI_OK && work == fi__run_request);
     /* After a failure too, nothing may go on reading the caller's tensors. */
     if (status != FI_OK && request->waits) fi_wait(request->context, NULL);
     return status;
