@@ -9,13 +9,13 @@
 #include <string.h>
 
 static const uint8_t *file;
-static size_t file_size;
+static size_t fuzzed_size;
 static jmp_buf refusal;
 
 /* The linker puts this in place of read_file, so that there is no slack after the last byte. */
 const uint8_t *__wrap_read_file(const char *path, size_t *size) {
     (void)path;
-    *size = file_size;
+    *size = fuzzed_size;
     return file;
 }
 
@@ -31,7 +31,7 @@ static void read_as(fi_type declared) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     file = data;
-    file_size = size;
+    fuzzed_size = size;
     read_as(size % 2 ? FI_F32 : FI_F8_E4M3FN);
     free_allocations();
     return 0;
