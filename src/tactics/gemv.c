@@ -118,7 +118,7 @@ static void fi__divide_outputs(const fi__card *card, int64_t outputs, fi__gemv *
     while (fitting > 1 && fi__shared_bytes_each(card, fitting) < g->shared_bytes) fitting--;
     g->room = fitting * (int64_t)card->multiprocessors;
     g->tiles = fi__ceil_div(outputs, g->variant->outputs);
-    g->blocks = fi__even_share(g->tiles, g->room);
+    g->blocks = fi__even_share(g->tiles, FI__MAX(g->room, 1)); /* with none, it is not proposed */
 }
 
 static void fi__lay_out_gemv(fi__gemv *g) {
