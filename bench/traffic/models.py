@@ -73,5 +73,9 @@ def model_path(name: str, skeletons: Path | None) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent) as draft:
             write(Path(draft, name))
-            Path(draft, name).rename(folder)
+            try:
+                Path(draft, name).rename(folder)
+            except OSError:
+                if not folder.exists():  # or another process has made it meanwhile
+                    raise
     return folder / "model.onnx"
