@@ -2,8 +2,6 @@
 rewrite them. `make test-optimized` installs those tools, and runs this.
 Arguments choose among them by name."""
 
-import os
-import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -21,9 +19,10 @@ from transformers import AutoTokenizer
 
 from ..measure import ROOT
 from .core import write_missing
+from .genai import SMOLLM, smollm_by_genai
 
 FOLDER = ROOT / "models/optimized"
-MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def export(kind: Any, repository: str, folder: Path) -> None:
@@ -45,20 +44,12 @@ def minilm_saved_by_a_session(folder: Path) -> None:
     onnxruntime.InferenceSession(FOLDER / "minilm/model.onnx", options)
 
 
-def smollm_by_genai(folder: Path) -> None:
-    """In a process of its own, which has the newer transformers."""
-    command = [sys.executable, "-m", "builder", "-m", SMOLLM, "-p", "fp16", "-e", "cuda"]
-    command += ["-o", str(folder), "-c", str(folder.parent), "--extra_options", "hf_token=false"]
-    builder = ROOT / "build/genai/onnxruntime_genai/models"
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(builder)}, check=True)
-
-
 WRITERS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(export, ORTModelForFeatureExtraction, MINILM),
     **{f"minilm_{level}": partial(minilm_at, level) for level in ("O2", "O3", "O4")},
     "minilm_session": minilm_saved_by_a_session,
     "smollm": partial(export, ORTModelForCausalLM, SMOLLM),
-    "smollm_genai": smollm_by_genai,
+    "smollm_genai": partial(smollm_by_genai, "fp16"),
     "distilgpt2": partial(export, ORTModelForCausalLM, "distilbert/distilgpt2"),
 }
 

@@ -1,8 +1,6 @@
 """Writes published quantized models, and their float forms, into models/quantized/NAME/.
 `make test-quantized` installs onnxruntime-genai's builder, and runs this."""
 
-import os
-import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,9 +10,8 @@ import torch
 
 from ..measure import ROOT
 from .core import write_missing
+from .genai import smollm_by_genai
 from .published import download, sentences
-
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def kokoro(file: str, folder: Path) -> None:
@@ -25,19 +22,12 @@ def kokoro(file: str, folder: Path) -> None:
     download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{file}.onnx", inputs, folder)
 
 
-def smollm_in_four_bits(folder: Path) -> None:
-    command = [sys.executable, "-m", "builder", "-m", SMOLLM, "-p", "int4", "-e", "cuda"]
-    command += ["-o", str(folder), "-c", str(folder.parent), "--extra_options", "hf_token=false"]
-    builder = ROOT / "build/genai/onnxruntime_genai/models"
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(builder)}, check=True)
-
-
 WRITERS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(sentences, "model"),
     "minilm_quantized": partial(sentences, "model_quantized"),
     "kokoro": partial(kokoro, "model"),
     "kokoro_quantized": partial(kokoro, "model_quantized"),
-    "smollm_int4": smollm_in_four_bits,
+    "smollm_int4": partial(smollm_by_genai, "int4"),
 }
 
 if __name__ == "__main__":
