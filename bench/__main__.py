@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--duration", type=seconds, default=1.0, metavar="SECONDS", help="of each timing")
     add("--compile", action="store_true", help="also try torch.compile, which takes minutes")
     add("--compile-mode", choices=("default", "max-autotune-no-cudagraphs"), default="default")
-    add("--all-modes", action="store_true", help="also time portable tactics, and TF32")
+    add("--all-modes", action="store_true", help="also time --portable, TF32 and --noTF32")
     add(
         "--as-arch",
         type=lambda text: text.split(","),
@@ -92,6 +92,8 @@ def measure(results: list[Result], peers: list[PeerProcess], args: argparse.Name
             list(pool.map(lambda peer: peer.step(f"compile {args.compile_mode}"), peers))
             for peer in peers:
                 peer.step(f"time_compiled {args.duration}")
+        for peer in peers if args.all_modes else []:
+            peer.step(f"time_exact {args.duration}")
 
 
 def compare_quantised(names: list[str], args: argparse.Namespace) -> bool:

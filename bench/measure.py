@@ -17,7 +17,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = os.environ.get("FASTINFER_PROGRAM", ROOT / "build/fastinfer")
 EXACT_LIMIT = 1e-4
-OTHER_MODES = {"Portable": ["--fp16", "--portable"], "TF32": []}
+OTHER_MODES = {"Portable": ["--fp16", "--portable"], "TF32": [], "noTF32": ["--noTF32"]}
 TIMEOUT_S = 180
 # PyTorch processes run side by side, and would each start a spinning thread on every core.
 FEW_THREADS = {"OMP_NUM_THREADS": "2"}

@@ -55,9 +55,7 @@ class Peer:
         self.workload, self.size = EVERY_WORKLOAD[name], size
 
     def load(self) -> Figures:
-        with torch.device("cuda"):
-            self.call = self.model = self.workload.build(self.size).half()
-            self.inputs = self.workload.inputs(self.size, torch.half)
+        self._build(torch.half)
         with FlopCounterMode(display=False) as counter:
             self._run()
         torch.cuda.synchronize()
@@ -79,6 +77,17 @@ class Peer:
 
     def time_compiled(self, duration_s: str) -> Figures:
         return {"compiled_ms": graph_ms(self._run, float(duration_s))}
+
+    def time_exact(self, duration_s: str) -> Figures:
+        """In float32 with TF32 off. It needs no other step, and none may follow."""
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        self._build(torch.float)
+        return {"exact_ms": self.time_eager(duration_s)["graph_ms"]}
+
+    def _build(self, dtype: torch.dtype) -> None:
+        with torch.device("cuda"):
+            self.call = self.model = self.workload.build(self.size).to(dtype)
+            self.inputs = self.workload.inputs(self.size, dtype)
 
     def _run(self) -> object:
         return self.call(*self.inputs.values())

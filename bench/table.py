@@ -18,7 +18,7 @@ def error_cell(error: float | None) -> str:
 
 
 def pytorch_ms(result: Result) -> float | None:
-    return min((ms for key, ms in result.pytorch.items() if key.endswith("_ms")), default=None)
+    return min(filter(None, map(result.pytorch.get, ("graph_ms", "compiled_ms"))), default=None)
 
 
 def speed_up(result: Result) -> float | None:
@@ -38,6 +38,13 @@ def as_arch_cells(result: Result) -> dict[str, str]:
     return cells
 
 
+def mode_cells(result: Result) -> dict[str, str]:
+    times = dict(result.other_modes_ms)
+    if times:
+        times["PyTorch noTF32"] = result.pytorch.get("exact_ms")
+    return {f"{mode}, ms": cell(ms, ".3f") for mode, ms in times.items()}
+
+
 def row(result: Result) -> dict[str, str]:
     summary, ratio, flops = result.fastinfer, speed_up(result), result.pytorch.get("flops")
     return {
@@ -54,7 +61,7 @@ def row(result: Result) -> dict[str, str]:
         "Warm build, s": cell(summary.get("buildSeconds"), ".2f"),
         "Launches": cell(summary.get("launches"), "d"),
         "Activations, MiB": f"{summary['activationBytes'] / 2**20:.1f}" if summary else "",
-        **{f"{mode}, ms": cell(ms, ".3f") for mode, ms in result.other_modes_ms.items()},
+        **mode_cells(result),
         **as_arch_cells(result),
     }
 
