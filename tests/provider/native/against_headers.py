@@ -79,7 +79,7 @@ def without_onnx_runtimes_own_leak(monkeypatch, tmp_path):
 
 def compiled(source, folder, gpu):
     sanitizers = [] if gpu.is_real else ["-g", "-fsanitize=address,undefined"]
-    linking = [f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib", "-lonnxruntime", "-ldl"]
+    linking = [f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib", "-lonnxruntime", "-ldl", "-pthread"]
     command = ["cc", *sanitizers, f"-I{HEADERS}", ROOT / source, *linking, "-o", folder / "program"]
     subprocess.run(command, check=True)
     return folder / "program"
@@ -96,10 +96,13 @@ def test_the_example(gpu, tmp_path):
     assert_l2(np.float32([process.stdout.split()]), expected["logits"], 5e-3)
 
 
-def test_a_thousand_sessions_on_the_callers_stream_leak_nothing(gpu, tmp_path):
+@pytest.mark.parametrize(
+    ("sessions", "threads", "runs"), [(1000, 1, 1), (3, 8, 60)], ids=["in turn", "at once"]
+)
+def test_sessions_on_the_callers_streams(gpu, tmp_path, sessions, threads, runs):
     """The sanitizer reports leaks on the host, and the emulator those on the GPU."""
-    model = Model()
-    model.output(model.node("Neg", model.input(np.float32([0]), "x"), name="y"))
-    (tmp_path / "model.onnx").write_bytes(serialized(model))
+    model, path = Model(), tmp_path / "model.onnx"
+    model.output(model.node("Neg", model.input(np.float32([0]), "x", ["length"]), name="y"))
+    path.write_bytes(serialized(model))
     program = compiled("tests/provider/native/sessions.c", tmp_path, gpu)
-    assert gpu.execute(program, LIBRARY, tmp_path / "model.onnx", 1000).returncode == 0, gpu.log
+    assert gpu.execute(program, LIBRARY, path, sessions, threads, runs).returncode == 0, gpu.log

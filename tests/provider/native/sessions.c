@@ -1,11 +1,14 @@
-/* sessions LIBRARY MODEL COUNT: makes that many sessions of a model that negates x into y, and runs
-   each on a stream of the caller's, between tensors on the GPU. */
+/* sessions LIBRARY MODEL SESSIONS THREADS RUNS: makes sessions of a model that negates x into y.
+   The threads run each session at once, between tensors on the GPU, with a stream each. */
 #include <onnxruntime_c_api.h>
 
 #define CUDA_LOADER_IMPLEMENTATION
 #include "../../support/cuda_loader.h"
 
+#include <pthread.h>
 #include <string.h>
+
+enum { MOST_THREADS = 16, LENGTHS = 3, LENGTH_STEP = 100 };
 
 static const OrtApi *ort;
 
@@ -14,57 +17,97 @@ static void check(OrtStatus *status) {
     CHECK(!status);
 }
 
-/* Only the stream orders the run after the write of its input. */
-static void run_on(OrtSession *session, OrtSyncStream *stream, OrtValue *x, OrtValue *y,
-                   unsigned bits) {
-    void *from, *to, *handle = ort->SyncStream_GetHandle(stream);
-    unsigned result = 0;
+typedef struct client {
+    pthread_t thread;
+    OrtSession *session;
+    OrtAllocator *allocator;
+    OrtSyncStream *stream;
+    long runs;
+    unsigned bits; /* of the latest input; no two runs have the same */
+} client;
+
+static OrtValue *new_tensor(const client *c, int64_t length, uintptr_t *address) {
+    OrtValue *tensor;
+    void *data;
+    check(ort->CreateTensorAsOrtValue(c->allocator, &length, 1, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+                                      &tensor));
+    check(ort->GetTensorMutableData(tensor, &data));
+    *address = (uintptr_t)data;
+    return tensor;
+}
+
+static void run_bound(const client *c, const OrtValue *x, const OrtValue *y) {
     OrtRunOptions *options;
     OrtIoBinding *binding;
-    check(ort->GetTensorMutableData(x, &from));
-    check(ort->GetTensorMutableData(y, &to));
     check(ort->CreateRunOptions(&options));
-    ort->RunOptionsSetSyncStream(options, stream);
-    check(ort->CreateIoBinding(session, &binding));
+    ort->RunOptionsSetSyncStream(options, c->stream);
+    check(ort->CreateIoBinding(c->session, &binding));
     check(ort->BindInput(binding, "x", x));
     check(ort->BindOutput(binding, "y", y));
-    CUDA(cuMemsetD32Async((uintptr_t)from, bits, 1, handle));
-    check(ort->RunWithBinding(session, options, binding));
-    CUDA(cuMemcpyDtoHAsync_v2(&result, (uintptr_t)to, sizeof result, handle));
-    CUDA(cuStreamSynchronize(handle));
-    CHECK(result == (bits | 1u << 31));
+    check(ort->RunWithBinding(c->session, options, binding));
     ort->ReleaseIoBinding(binding);
     ort->ReleaseRunOptions(options);
 }
 
-static void serve(OrtEnv *env, const OrtEpDevice *device, const char *model, long count) {
-    const int64_t one = 1;
+/* Only the stream orders the run after the write of its input. */
+static void run_once(client *c, size_t length) {
+    void *stream = ort->SyncStream_GetHandle(c->stream);
+    unsigned results[LENGTHS * LENGTH_STEP] = {0};
+    uintptr_t from, to;
+    OrtValue *x = new_tensor(c, (int64_t)length, &from), *y = new_tensor(c, (int64_t)length, &to);
+    CUDA(cuMemsetD32Async(from, ++c->bits, length, stream));
+    run_bound(c, x, y);
+    CUDA(cuMemcpyDtoHAsync_v2(results, to, length * sizeof *results, stream));
+    CUDA(cuStreamSynchronize(stream));
+    for (size_t i = 0; i < length; i++) CHECK(results[i] == (c->bits | 1u << 31));
+    ort->ReleaseValue(x);
+    ort->ReleaseValue(y);
+}
+
+static void *run_all(void *data) {
+    client *c = (client *)data;
+    void *popped;
+    CUDA(cuCtxPushCurrent_v2(cuda.context));
+    for (long i = 0; i < c->runs; i++) run_once(c, (size_t)(1 + i % LENGTHS) * LENGTH_STEP);
+    CUDA(cuCtxPopCurrent_v2(&popped));
+    return NULL;
+}
+
+static void share_session(OrtSession *session, client *clients, long count) {
+    for (client *c = clients; c < clients + count; c++) {
+        c->session = session;
+        CHECK(!pthread_create(&c->thread, NULL, run_all, c));
+    }
+    for (client *c = clients; c < clients + count; c++) CHECK(!pthread_join(c->thread, NULL));
+}
+
+static void serve(OrtEnv *env, const OrtEpDevice *device, const char *model, long sessions,
+                  long threads, long runs) {
+    const OrtMemoryInfo *memory = ort->EpDevice_MemoryInfo(device, OrtDeviceMemoryType_DEFAULT);
+    client clients[MOST_THREADS];
     OrtSessionOptions *options;
-    OrtAllocator *allocator;
-    OrtSyncStream *stream;
-    OrtValue *tensors[2];
+    CHECK(threads <= MOST_THREADS);
     check(ort->CreateSessionOptions(&options));
     check(ort->SetIntraOpNumThreads(options, 1));
     check(ort->SessionOptionsAppendExecutionProvider_V2(options, env, &device, 1, NULL, NULL, 0));
-    check(ort->CreateSyncStreamForEpDevice(device, NULL, &stream));
-    check(ort->GetSharedAllocator(
-        env, ort->EpDevice_MemoryInfo(device, OrtDeviceMemoryType_DEFAULT), &allocator));
-    for (int i = 0; i < 2; i++)
-        check(ort->CreateTensorAsOrtValue(allocator, &one, 1, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
-                                          &tensors[i]));
-    for (long i = 0; i < count; i++) {
+    for (long i = 0; i < threads; i++) {
+        clients[i].runs = runs;
+        clients[i].bits = 0x3f800000u + ((unsigned)i << 20);
+        check(ort->CreateSyncStreamForEpDevice(device, NULL, &clients[i].stream));
+        check(ort->GetSharedAllocator(env, memory, &clients[i].allocator));
+    }
+    for (long i = 0; i < sessions; i++) {
         OrtSession *session;
         check(ort->CreateSession(env, model, options, &session));
-        run_on(session, stream, tensors[0], tensors[1], 0x3f800000u + (unsigned)i);
+        share_session(session, clients, threads);
         ort->ReleaseSession(session);
     }
-    for (int i = 0; i < 2; i++) ort->ReleaseValue(tensors[i]);
-    ort->ReleaseSyncStream(stream);
+    for (long i = 0; i < threads; i++) ort->ReleaseSyncStream(clients[i].stream);
     ort->ReleaseSessionOptions(options);
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc == 4);
+    CHECK(argc == 6);
     OrtEnv *env;
     const OrtEpDevice *const *devices;
     size_t count;
@@ -74,7 +117,8 @@ int main(int argc, char **argv) {
     check(ort->RegisterExecutionProviderLibrary(env, "FastinferExecutionProvider", argv[1]));
     check(ort->GetEpDevices(env, &devices, &count));
     while (strcmp(ort->EpDevice_EpVendor(*devices), "fastinfer") != 0) devices++;
-    serve(env, *devices, argv[2], strtol(argv[3], NULL, 10));
+    serve(env, *devices, argv[2], strtol(argv[3], NULL, 10), strtol(argv[4], NULL, 10),
+          strtol(argv[5], NULL, 10));
     ort->ReleaseEnv(env);
     stop_cuda();
     return 0;
