@@ -25,7 +25,7 @@ from .measure import (
     measure_other_modes,
     seconds,
 )
-from .quantised import QUANTISED, Comparison, by_workload, write_files
+from .quantised import QUANTISED, Comparison, by_workload, folder_of, write_files
 from .table import markdown
 
 TARGETS = json.loads((ROOT / "bench/targets.json").read_text())
@@ -51,6 +51,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="sm_NN,...",
         help="also time the plans of these architectures; by default sm_86 and sm_75",
     )
+    add("--files-only", action="store_true", help="only make the quantised files; needs no GPU")
     add("--no-peer", action="store_true", help="do not time PyTorch")
     add("--profiles", type=Path, metavar="DIR", help="save each profile's table and page here")
     add("--flags", type=shlex.split, default=[], help="for fastinfer, as in --flags=--portable")
@@ -101,14 +102,14 @@ def compare_quantised(names: list[str], args: argparse.Namespace) -> bool:
     with ThreadPoolExecutor() as pool:
         for each in by_workload(names):
             pool.submit(write_files, each, settings)
-    comparison = Comparison(settings, args.all_modes)
+    if args.files_only:
+        return all(folder_of(name, settings).exists() for name in names)
+    comparison = Comparison(settings, args.all_modes, args.profiles)
     print_table(map(comparison.row, names))
     return comparison.is_right
 
 
 def compare_with_pytorch(names: list[str], args: argparse.Namespace) -> bool:
-    for folder in filter(None, (args.out.parent, args.profiles)):
-        folder.mkdir(parents=True, exist_ok=True)
     results = [Result(name, **TARGETS.get(name, {})) for name in names]
     with ExitStack() as stack:
         peers = [] if args.no_peer else [PeerProcess(result, args.size) for result in results]
@@ -122,6 +123,8 @@ def compare_with_pytorch(names: list[str], args: argparse.Namespace) -> bool:
 
 def main() -> int:
     args = parse_arguments()
+    for folder in filter(None, (args.out.parent, args.profiles)):
+        folder.mkdir(parents=True, exist_ok=True)
     plain = [name for name in args.names if name not in QUANTISED]
     quantised = [name for name in args.names if name in QUANTISED]
     parts = (compare_with_pytorch, plain), (compare_quantised, quantised)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -135,10 +136,16 @@ class Engine:
         self.call("bench", f"--exportSummary={path}", *flags, **environment)
         return json.loads(path.read_text())
 
-    def error(self) -> float | None:
+    def save_profile(self, stem: Path, duration_s: float, *flags: str) -> None:
+        timing = "--top=0", f"--duration={min(duration_s, 0.3)}"
+        table = self.call("profile", *flags, *timing, f"--exportHtml={stem}.html")
+        Path(f"{stem}.txt").write_text(table)
+
+    def error(self, rows: slice | EllipsisType = ...) -> float | None:
         """Of the worst output in `scratch`. A model that draws random numbers has none."""
         pairs = [(self.scratch / path.name, path) for path in self.folder.glob("expected/*.npy")]
-        return max((distance(np.load(ours), np.load(want)) for ours, want in pairs), default=None)
+        errors = (distance(np.load(ours)[rows], np.load(want)[rows]) for ours, want in pairs)
+        return max(errors, default=None)
 
 
 def check_error(error: float | None, limit: float | None) -> None:
@@ -166,9 +173,7 @@ def measure_fp16(result: Result, settings: Settings, profiles: Path | None) -> N
             "--fp16", f"--duration={settings.duration_s}", f"--outputDir={scratch}"
         )
         if profiles:
-            flags = "--fp16", "--top=0", f"--duration={min(settings.duration_s, 0.3)}"
-            table = engine.call("profile", *flags, f"--exportHtml={profiles / result.name}.html")
-            (profiles / f"{result.name}.txt").write_text(table)
+            engine.save_profile(profiles / result.name, settings.duration_s, "--fp16")
         result.fp16_error = engine.error()
         check_error(result.fp16_error, result.max_error)
 

@@ -1,6 +1,7 @@
-"""Quantises an exported workload: `python -m bench.quantised.files FOLDER NAME FORM`."""
+"""Quantises an exported workload: `python -m bench.quantised.files FOLDER NAME`."""
 
 import json
+import os
 import shutil
 import sys
 from functools import partial
@@ -14,19 +15,19 @@ from onnxruntime import quantization
 
 from ..decode.files import made
 from ..measure import distance
-from . import PEER_ERROR
+from . import PEER_ERROR, QUANTISED, SAMPLE, Quantised
 
 FP8 = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT8E4M3FN)
 FP8_OPSET, LARGEST_FP8, LARGEST_INT8 = 19, 448, 127
 
 
-def inputs_beside(model: Path) -> dict[str, np.ndarray]:
-    return {path.stem: np.load(path) for path in (model.parent / "inputs").iterdir()}
+def tensors_in(folder: Path, rows: slice) -> dict[str, np.ndarray]:
+    return {path.stem: np.load(path)[rows].copy() for path in folder.iterdir()}
 
 
 class OneBatch(quantization.CalibrationDataReader):
     def __init__(self, model: Path) -> None:
-        self.batches = iter([inputs_beside(model)])
+        self.batches = iter([tensors_in(model.parent / "inputs", SAMPLE)])
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self.batches, None)
@@ -87,26 +88,25 @@ def fp8_products(source: Path, target: Path) -> None:
 FORMS = {form.__name__: form for form in (qdq, dynamic, int8_products, fp8_products)}
 
 
-def peer_error(model: Path) -> float:
+def peer_error(model: Path, rows: slice) -> float:
     """With no rewrites, which would put in 8-bit kernels that saturate on some processors."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    expected = list((model.parent / "expected").iterdir())
-    outputs = session.run([path.stem for path in expected], inputs_beside(model))
-    return max(map(distance, outputs, map(np.load, expected)))
+    inputs, expected = (tensors_in(model.parent / part, rows) for part in ("inputs", "expected"))
+    return max(map(distance, session.run(list(expected), inputs), expected.values()))
 
 
-def write(plain: Path, form: str, folder: Path) -> None:
+def write(plain: Path, file: Quantised, folder: Path) -> None:
     # The quantiser writes beside its source, which others are reading.
-    shutil.copytree(plain, folder)
+    shutil.copytree(plain, folder, copy_function=os.link)
     model = folder / "model.onnx"
     source = model.rename(folder / "float.onnx")
-    FORMS[form](source, model)
+    FORMS[file.form](source, model)
     source.unlink()
-    (folder / PEER_ERROR).write_text(json.dumps(peer_error(model)))
+    (folder / PEER_ERROR).write_text(json.dumps(peer_error(model, file.rows)))
 
 
 if __name__ == "__main__":
-    workload, name, form = Path(sys.argv[1]), *sys.argv[2:]
-    made(workload.parent / name, partial(write, workload, form))
+    workload, name = Path(sys.argv[1]), sys.argv[2]
+    made(workload.parent / name, partial(write, workload, QUANTISED[name]))

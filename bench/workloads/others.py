@@ -25,6 +25,7 @@ CLASSIFIERS = (
 )
 # Their gates would otherwise shrink the signal to nothing.
 GAINS = {"efficientnet_b0": 1.5, "mobilenet_v3_large": 1.25}
+BATCH, SIDES = (0, "batch"), ((2, "height"), (3, "width"))
 
 
 def resized(base: str, name: str, **dims: int) -> Workload:
@@ -66,12 +67,20 @@ OTHERS = {
         *map(classifier, CLASSIFIERS),
     )
 }
-# The float forms of quantised files.
+
+
+def with_free_axes(workload: Workload, *axes: tuple[int, str]) -> Workload:
+    names = workload.inputs("tiny")
+    return replace(workload, dynamic_axes={name: dict(axes) for name in names})
+
+
+# The float forms of quantised files. They take any batch, so that a few rows can calibrate them.
 LARGE_BATCHES = {
     workload.name: workload
     for workload in (
-        resized("bert_base", "bert_base_32x128", batch=32),
-        classifier("vit_b_16", "_b32", batch=32),
+        with_free_axes(resized("resnet50_b32", "resnet50_32x224"), BATCH, *SIDES),
+        with_free_axes(resized("bert_base", "bert_base_32x128", batch=32), BATCH, (1, "sequence")),
+        with_free_axes(classifier("vit_b_16", "_b32", batch=32), BATCH),
     )
 }
 EVERY_WORKLOAD = WORKLOADS | OTHERS | LARGE_BATCHES
