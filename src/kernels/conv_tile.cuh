@@ -25,9 +25,11 @@ struct TileNumber {
 };
 
 // Tiles that share the larger operand are neighbours, so that it crosses device memory once.
+// The pixels are taken from either end.
 DEVICE TileNumber split_tile_number(const Arguments &a, int number) {
     const int slow = divide(number, a.by_neighbours), fast = number - slow * a.neighbours;
-    return {a.shares_filter ? fast : slow, a.shares_filter ? slow : fast};
+    return {abs(a.first_pixel_tile - (a.shares_filter ? fast : slow)),
+            a.shares_filter ? slow : fast};
 }
 
 // Where in a pixel the input channels of a slice's group start.
@@ -35,11 +37,12 @@ DEVICE int group_bytes(const Arguments &a, int slice) {
     return HAS_GROUPS ? divide(slice, a.by_group_slices) * a.channel_bytes : 0;
 }
 
-// The tensor cores give a thread two neighbouring columns out of every eight.
-constexpr int CHANNEL_RUN = LANES > 2 ? 4 * LANES : 1;
+// The tensor cores give a thread two neighbouring columns out of every eight. A run of channels is
+// dealt to its columns as a transposed matrix of eight rows.
+constexpr int CHANNEL_RUN = LANES > 2 ? 4 * LANES : 1, HALF_LANES = (LANES + 1) / 2;
 DEVICE constexpr int channel_in_column(int column) {
     const int in_run = column % CHANNEL_RUN;
-    return column - in_run + in_run % 8 / 2 * LANES + in_run / 8 * 2 + in_run % 2;
+    return column - in_run + in_run % 8 * HALF_LANES + in_run / 8;
 }
 
 // Of eight threads that are four apart, the one at place `i` gets every one's value(i).
@@ -126,7 +129,8 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
 
     // With several lanes.
     static DEVICE Sum sum_of(const Sum (&sums)[BLOCKS][COLUMNS / 2], int item, int l) {
-        return sums[item % ROWS / 2][item / ROWS * 2 * LANES + item % 2 * 2 + l / 2 * 4 + l % 2];
+        const int first = item / ROWS * 2 * LANES + item % 2 * 2;
+        return sums[item % ROWS / 2][first + l % HALF_LANES * 4 + l / HALF_LANES];
     }
 
     DEVICE void store(Sum (&sums)[BLOCKS][COLUMNS / 2]) {

@@ -149,12 +149,10 @@ DEVICE void load_filters(const Arguments &a, FilterRing ring) {
 #pragma unroll 1
             for (int first = 0; first < TAPS; first += STAGE_TAPS, ring.advance()) {
                 ring.refill(FILTER_BYTES);
-                UNROLL for (int i = 0; i < STAGE_TAPS; i++) {
-                    const u32 depth = (first + i) * a.tap_bytes + chunk * ROW_BYTES;
-                    if (turn++ % SHARERS == 0)
-                        copy_slab<SHARERS>(ring.data() + i * SLAB_BYTES, a.filter_map,
-                                           depth / sizeof(Element), run, ring.full());
-                }
+                if (turn++ % SHARERS == 0)
+                    copy_slabs<SHARERS>(ring.data(), a.filter_map,
+                                        chunk * (ROW_BYTES / sizeof(Element)), run, first,
+                                        ring.full());
             }
         }
         if (a.filter_stays) return;

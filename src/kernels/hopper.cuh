@@ -90,18 +90,18 @@ DEVICE void copy_box(u32 to, const TensorMap &map, int channel, int x, int y, in
                  : "memory");
 }
 
-// Of a tensor with five axes, from the start of the middle three. It multicasts to several BLOCKS.
+// Of a filter: see fi__map_filter. It multicasts to several BLOCKS.
 template <int BLOCKS>
-DEVICE void copy_slab(u32 to, const TensorMap &map, int first, int last, u32 barrier) {
+DEVICE void copy_slabs(u32 to, const TensorMap &map, int channel, int run, int tap, u32 barrier) {
     if (BLOCKS == 1)
         asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%2, %3, %3, %3, %4}], [%5];" ::"r"(to),
-                     "l"(&map), "r"(first), "r"(0), "r"(last), "r"(barrier)
+                     " [%0], [%1, {%2, 0, 0, %3, %4}], [%5];" ::"r"(to),
+                     "l"(&map), "r"(channel), "r"(run), "r"(tap), "r"(barrier)
                      : "memory");
     else
         asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     ".multicast::cluster [%0], [%1, {%2, %3, %3, %3, %4}], [%5], %6;" ::"r"(to),
-                     "l"(&map), "r"(first), "r"(0), "r"(last), "r"(barrier),
+                     ".multicast::cluster [%0], [%1, {%2, 0, 0, %3, %4}], [%5], %6;" ::"r"(to),
+                     "l"(&map), "r"(channel), "r"(run), "r"(tap), "r"(barrier),
                      "h"(u16((1 << BLOCKS) - 1))
                      : "memory");
 }

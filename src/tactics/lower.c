@@ -110,6 +110,15 @@ static void fi__lower_output(fi__lowering *l, const fi__output *output) {
     fi__last_launch(l)->boundary = FI__RESULT_BOUNDARY;
 }
 
+/* What the group before wrote last is still in L2, so matrix work starts from that end. Other
+   kernels always go forwards. */
+static void fi__choose_direction(fi__lowering *l, const fi__group *group) {
+    fi__value anchor = group->anchor;
+    bool can_turn = anchor && (anchor->primitive == FI__CONV || anchor->primitive == FI__MATMUL);
+    if (group->stores.items[0]->is_weight) return;
+    l->sweeps_backwards = can_turn && !l->sweeps_backwards;
+}
+
 fi__launches fi__lower(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
@@ -125,6 +134,7 @@ fi__launches fi__lower(fi__lowering *l) {
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);
         l->job->step = first ? first->step + 1 : 0;
+        fi__choose_direction(l, group);
         fi__lower_group(l, group);
         fi__free_programs(&l->memrefs);
     }

@@ -68,8 +68,9 @@ struct fi__lowering {
     fi__table destinations, choices, calls;
     fi__table node_lists; /* see fi__list_nodes */
     fi__buffer *workspace;
-    fi__memref counters; /* see fi__arrival_counters */
-    fi__memref extremes; /* see fi__place_extremes */
+    fi__memref counters;   /* see fi__arrival_counters */
+    fi__memref extremes;   /* see fi__place_extremes */
+    bool sweeps_backwards; /* see fi__choose_direction */
 };
 
 /* Takes a zeroed lowering with the fields before `launches` set, and returns those. */

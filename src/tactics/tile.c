@@ -351,6 +351,8 @@ void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv
         fi__pass_fixed(desc, names[2][i], conv->stride[i]);
         fi__pass_int(desc, names[3][i], conv->pad[i]);
     }
+    fi__pass_int(desc, "first_pixel_tile",
+                 fi__size_times(fi__size_plus(pixel_tiles, -1), l->sweeps_backwards));
     fi__pass_tile_order(desc, fi__count(conv->filter), fi__count(conv->x), pixel_tiles, slices,
                         keeps_filter);
 }

@@ -262,25 +262,28 @@ static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__plana
     return whole;
 }
 
-/* The depth, and then the outputs as four axes, whose order deals them to the columns. */
+/* Channels; then the outputs as three axes, whose order deals them to the columns; and taps. One
+   copy so brings a whole stage. Each takes about 0.1 us to issue, however small it is. */
 static fi__tensor_map fi__map_filter(const fi__planar_conv *conv, const fi__memref *filter,
-                                     const fi__wgmma_form *f, int64_t lanes) {
-    const bool deals = lanes > 2;
-    const int64_t run = deals ? 4 * lanes : 1, rows_apart[] = {1, lanes, 2, run};
-    const int64_t depth = conv->all_taps * conv->tap_bytes / (int64_t)fi_type_size(conv->type);
-    const int64_t sizes[] = {depth, deals ? 2 : 1, deals ? 4 : 1, deals ? lanes / 2 : 1,
-                             fi__ceil_div(conv->outputs, run)};
+                                     const fi__wgmma_variant *v, int64_t lanes) {
+    const int64_t size = (int64_t)fi_type_size(conv->type);
+    const int64_t run = lanes > 2 ? 4 * lanes : 1, dealt = lanes > 2 ? lanes / 2 : 1;
+    const int64_t sizes[] = {conv->tap_bytes / size, run / dealt, dealt,
+                             fi__ceil_div(conv->outputs, run), conv->all_taps};
+    const int64_t box[] = {v->form->row_bytes / size, run / dealt, dealt, v->form->columns / run,
+                           v->stage_taps};
+    const fi__size pitch = fi__filter_pitch(filter);
+    const fi__size strides[] = {fi__size_times(pitch, dealt), pitch, fi__size_times(pitch, run),
+                                conv->all_taps > 1 ? fi__fixed(conv->tap_bytes) : pitch};
     fi__tensor_map map = FI__ZERO;
     map.type = conv->type;
     map.rank = FI__COUNT(sizes);
     for (int i = 0; i < map.rank; i++) {
         map.sizes[i] = fi__fixed(sizes[i]);
-        map.box[i] = (uint32_t)sizes[i];
+        map.box[i] = (uint32_t)box[i];
         map.steps[i] = 1;
-        if (i) map.strides[i - 1] = fi__size_times(fi__filter_pitch(filter), rows_apart[i - 1]);
+        if (i) map.strides[i - 1] = strides[i - 1];
     }
-    map.box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
-    map.box[4] = (uint32_t)(f->columns / run);
     return map;
 }
 
@@ -353,7 +356,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     launch->cluster = fi__cluster_size(f);
     fi__spread_blocks(l, launch, fi__size_plus(data_bytes, FI__RESERVED_BYTES));
     FI__PUSH(l->job, launch->maps, fi__map_input(&conv, &input, v));
-    FI__PUSH(l->job, launch->maps, fi__map_filter(&conv, &filter, f, d.program->lanes));
+    FI__PUSH(l->job, launch->maps, fi__map_filter(&conv, &filter, v, d.program->lanes));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 

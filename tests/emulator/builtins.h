@@ -100,6 +100,7 @@ inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(d
 
 template <class A, class B> auto min(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) -> decltype(a + b) { return a > b ? a : b; }
+inline int abs(int x) { return x < 0 ? -x : x; }
 
 // As in CUDA, the plain name is overloaded for float.
 #define UNARY(name)                                                                                \

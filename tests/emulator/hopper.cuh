@@ -37,8 +37,8 @@ DEVICE void copy_box(u32 to, const TensorMap &map, int channel, int x, int y, in
 }
 
 template <int BLOCKS>
-DEVICE void copy_slab(u32 to, const TensorMap &map, int first, int last, u32 barrier) {
-    const int corner[] = {first, 0, 0, 0, last};
+DEVICE void copy_slabs(u32 to, const TensorMap &map, int channel, int run, int tap, u32 barrier) {
+    const int corner[] = {channel, 0, 0, run, tap};
     emulator::copy_box({to, barrier, BLOCKS}, &map, corner, 5);
 }
 
