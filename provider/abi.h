@@ -61,6 +61,7 @@ typedef struct OrtMemoryInfo OrtMemoryInfo;
 typedef struct OrtNode OrtNode;
 typedef struct OrtNodeComputeContext OrtNodeComputeContext;
 typedef struct OrtOpAttr OrtOpAttr;
+typedef struct OrtRunOptions OrtRunOptions;
 typedef struct OrtSequenceTypeInfo OrtSequenceTypeInfo;
 typedef struct OrtSessionOptions OrtSessionOptions;
 typedef struct OrtStatus OrtStatus;
@@ -138,7 +139,9 @@ struct OrtEp {
     OrtStatus *(*Compile)(OrtEp *self, const OrtGraph **graphs, const OrtNode **fused, size_t count,
                           OrtNodeComputeInfo **made, OrtNode **context_nodes);
     void (*ReleaseNodeComputeInfos)(OrtEp *self, OrtNodeComputeInfo **made, size_t count);
-    void *unused[6];
+    void *unused[3];
+    OrtStatus *(*OnRunStart)(OrtEp *self, const OrtRunOptions *options);
+    void *unused_here[2];
     OrtStatus *(*CreateSyncStreamForDevice)(OrtEp *self, const OrtMemoryDevice *device,
                                             OrtSyncStreamImpl **made);
     void *unused_too[3];

@@ -206,8 +206,9 @@ static void claim_partitions(job *j, const claim *c) {
             ORT(EpGraphSupportInfo_AddNodesToFuse, c->claims, &each->node, 1, &options);
 }
 
-/* ONNX Runtime asks about a graph several times. */
-static void warn_of_the_rest(job *j, const claim *c) {
+/* ONNX Runtime asks about a graph several times, and inlines the functions that were left. So only
+   the claim that it acts on is worth a warning. */
+static void note_the_rest(job *j, const claim *c) {
     const char *list = "";
     int count = 0;
     for (const candidate *each = c->all; each < c->all + c->count; each++) {
@@ -220,12 +221,22 @@ static void warn_of_the_rest(job *j, const claim *c) {
     if (count > MOST_NAMED_NODES)
         list = format(j, "%s; and %d more", list, count - MOST_NAMED_NODES);
     const char *line = format(j, "%d node(s) are left to ONNX Runtime: %s", count, list);
-    provider *p = c->provider;
-    if (!count || (p->latest_warning && strcmp(p->latest_warning, line) == 0)) return;
-    log_line(p->logger, ORT_LOGGING_LEVEL_WARNING, line);
-    char *kept = lasting_string(j, line);
-    free(p->latest_warning);
-    p->latest_warning = kept;
+    char *kept = count ? lasting_string(j, line) : NULL;
+    free(c->provider->pending_warning);
+    c->provider->pending_warning = kept;
+}
+
+void warn_of_the_rest(provider *p) {
+    lock(&p->device->factory->lock);
+    char *line = p->pending_warning;
+    bool is_new = line && !(p->latest_warning && strcmp(p->latest_warning, line) == 0);
+    if (line) {
+        free(p->latest_warning);
+        p->latest_warning = line;
+        p->pending_warning = NULL;
+    }
+    unlock(&p->device->factory->lock);
+    if (is_new) log_line(p->logger, ORT_LOGGING_LEVEL_WARNING, line);
 }
 
 static void note_model_inputs(job *j, provider *p, const OrtGraph *graph) {
@@ -254,7 +265,7 @@ static void claim_graph(job *j, void *data) {
     do assign_levels(c);
     while (clear_edges(j, c));
     claim_partitions(j, c);
-    warn_of_the_rest(j, c);
+    note_the_rest(j, c);
 }
 
 OrtStatus *claim_nodes(OrtEp *self, const OrtGraph *graph, OrtEpGraphSupportInfo *claims) {

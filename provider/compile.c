@@ -159,6 +159,7 @@ OrtStatus *compile_partitions(OrtEp *self, const OrtGraph **graphs, const OrtNod
     provider *p = (provider *)self;
     OrtStatus *status = NULL;
     p->has_compiled = true;
+    warn_of_the_rest(p);
     for (size_t i = 0; i < count && !status; i++) {
         compilation c = {p,    graphs[i],        fused[i], count == 1 && !p->latest_warning,
                          NULL, &context_nodes[i]};

@@ -25,6 +25,13 @@ static OrtStatus *create_session_stream(OrtEp *self, const OrtMemoryDevice *plac
     return create_stream(p->device, p->settings.stream, made);
 }
 
+/* Where nothing was claimed, nothing was compiled. */
+static OrtStatus *start_run(OrtEp *self, const OrtRunOptions *options) {
+    (void)options;
+    warn_of_the_rest((provider *)self);
+    return NULL;
+}
+
 static void release_provider(OrtEpFactory *self, OrtEp *made) {
     factory *f = (factory *)self;
     provider *p = (provider *)made;
@@ -35,6 +42,7 @@ static void release_provider(OrtEpFactory *self, OrtEp *made) {
     ort.ReleaseKeyValuePairs(p->settings.entries);
     for (size_t i = 0; i < p->model_input_count; i++) free(p->model_inputs[i]);
     free(p->model_inputs);
+    free(p->pending_warning);
     free(p->latest_warning);
     free(p);
 }
@@ -64,6 +72,7 @@ static void set_up_provider(job *j, void *data) {
     p->base.GetCapability = claim_nodes;
     p->base.Compile = compile_partitions;
     p->base.ReleaseNodeComputeInfos = release_partitions;
+    p->base.OnRunStart = start_run;
     p->base.CreateSyncStreamForDevice = create_session_stream;
     p->device = d;
     p->logger = c->logger;

@@ -93,6 +93,7 @@ static void check_device(job *j, const char *name, const char *value, int chosen
 static void read_option(job *j, settings *s, const char *name, const char *value) {
     fi_options *options = &s->options;
     if (strcmp(name, "precision") == 0) options->precision = precision_in(j, name, value);
+    else if (strcmp(name, "fp16_sums") == 0) options->fp16_sums = switch_in(j, name, value);
     else if (strcmp(name, "tuning") == 0) options->no_tuning = !switch_in(j, name, value);
     else if (strcmp(name, "portable") == 0) options->portable = switch_in(j, name, value);
     else if (strcmp(name, "cache_dir") == 0) options->cache_dir = value;
@@ -106,11 +107,12 @@ static void read_option(job *j, settings *s, const char *name, const char *value
         s->stream = (void *)(uintptr_t)number_in(j, name, value);
     else if (strcmp(name, "device_id") == 0) check_device(j, name, value, options->device);
     else
-        fail(j, ORT_INVALID_ARGUMENT,
-             "there is no option \"%.200s\": there are precision, tuning, portable, cache_dir, "
-             "memory_limit, seed, fp32_nodes, min_shapes, max_shapes, user_compute_stream and "
-             "device_id",
-             name);
+        fail(
+            j, ORT_INVALID_ARGUMENT,
+            "there is no option \"%.200s\": there are precision, fp16_sums, tuning, portable, cache_dir, "
+            "memory_limit, seed, fp32_nodes, min_shapes, max_shapes, user_compute_stream and "
+            "device_id",
+            name);
 }
 
 static const char *session_entry(const settings *s, const char *key) {

@@ -102,7 +102,7 @@ typedef struct factory {
     OrtEpFactory base;
     OrtDataTransferImpl transfer;
     const OrtLogger *logger;
-    mutex lock; /* of each device's `gpu` and `sessions` */
+    mutex lock; /* of each device's `gpu` and `sessions`, and the providers' warnings */
     size_t device_count;
     device devices[];
 } factory;
@@ -138,7 +138,7 @@ typedef struct provider {
     settings settings;
     char **model_inputs; /* their names; only their declared shapes can be trusted */
     size_t model_input_count;
-    char *latest_warning;
+    char *pending_warning, *latest_warning; /* of the nodes that are left; or NULL */
     bool has_compiled;
     int engine_count; /* that it has saved */
 } provider;
@@ -226,6 +226,8 @@ void write_partition(job *j, message *m, const provider *p, const OrtGraph *grap
 /* ---- claims.c ---- */
 
 OrtStatus *claim_nodes(OrtEp *self, const OrtGraph *graph, OrtEpGraphSupportInfo *claims);
+/* Logs which nodes the latest claim has left, unless that is no news. */
+void warn_of_the_rest(provider *p);
 
 /* ---- compile.c and run.c ---- */
 

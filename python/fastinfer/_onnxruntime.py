@@ -87,22 +87,25 @@ def warn_of_reference() -> None:
     )
 
 
-def options_of(
+def with_options(
     providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]]
-) -> tuple[str, Mapping[str, Any]]:
-    """The first provider other than the CPU's, with its options; or else the CPU's."""
+) -> list[tuple[str, Mapping[str, Any]]]:
     if isinstance(providers, str):
         raise TypeError("providers must be a list")
     if isinstance(provider_options, Mapping):
         raise TypeError("provider_options must be a list, with a dict for each provider")
     if provider_options and len(provider_options) != len(providers):
         raise ValueError("provider_options must have one entry for each provider")
-    for index, provider in enumerate(providers):
-        if isinstance(provider, str):
-            provider = provider, provider_options[index] if provider_options else {}
-        if provider[0] != CPU_PROVIDER:
-            return provider
-    return CPU_PROVIDER, {}
+    pairs = zip(providers, provider_options or [{}] * len(providers), strict=True)
+    return [(each, options) if isinstance(each, str) else each for each, options in pairs]
+
+
+def options_of(
+    providers: Sequence[Provider], provider_options: Sequence[Mapping[str, Any]]
+) -> tuple[str, Mapping[str, Any]]:
+    """The first provider other than the CPU's, with its options; or else the CPU's."""
+    others = (each for each in with_options(providers, provider_options) if each[0] != CPU_PROVIDER)
+    return next(others, (CPU_PROVIDER, {}))
 
 
 def settings_of(

@@ -1,6 +1,5 @@
 """Moves ONNX Runtime's own sessions onto our execution provider."""
 
-import functools
 import importlib
 import operator
 import os
@@ -18,9 +17,12 @@ OLDEST_VERSION = 1, 24
 FIRST_TO_TAKE_A_NAME = 1, 25  # of a plugin, in a session's `providers`
 # Private, but what both a session's constructor and set_providers come to.
 HOOK = "_create_inference_session"
+WATCHED = "add_initializer"
 
 # The SessionOptions that have been given a provider, which cannot be taken back, and which one.
 _changed_options: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+# Those that replace a weight by add_initializer, which ONNX Runtime does not show to a provider.
+_replacing_options: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def provider_library() -> str:
@@ -42,9 +44,15 @@ def _registered_device(ort: Any, name: str, number: str) -> Any:
 
 
 def _text_of(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in value.items())
     if isinstance(value, list | tuple):
         return ",".join(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _texts_of(options: Mapping[str, object]) -> dict[str, str]:
+    return {name: _text_of(value) for name, value in options.items() if value is not None}
 
 
 def _add_to_options(ort: Any, session: Any, device: Any, options: dict[str, str]) -> None:
@@ -59,19 +67,24 @@ def _add_to_options(ort: Any, session: Any, device: Any, options: dict[str, str]
 
 def _own_options(providers: Any, provider_options: Any) -> dict[str, str]:
     """Those of a session's that count: all that are meant for us, or else only its stream."""
-    name, options = _onnxruntime.options_of(providers, provider_options)
-    if name == PROVIDER:
-        return {key: _text_of(value) for key, value in options.items()}
+    every = dict(_onnxruntime.with_options(providers, provider_options))
+    if PROVIDER in every:
+        return _texts_of(every[PROVIDER])
     stream = _onnxruntime.stream_of(providers, provider_options)
     return {"user_compute_stream": str(stream)} if stream else {}
 
 
+def _obstacle_in(given: Any) -> str:
+    """Why a session with these SessionOptions cannot use the provider."""
+    if given and given.optimized_model_filepath:
+        return "it saves an optimised model"
+    return "add_initializer replaces its weights" if given in _replacing_options else ""
+
+
 def _creator(ort: Any, real: Callable[..., None], device: Any, options: Mapping[str, str]) -> Any:
-    @functools.wraps(real)
     def create(session: Any, providers: Any, provider_options: Any, *rest: Any) -> None:
-        if session._sess_options and session._sess_options.optimized_model_filepath:
-            message = "this session does not use fastinfer, since it saves an optimised model"
-            warnings.warn(message, stacklevel=3)
+        if obstacle := _obstacle_in(session._sess_options):
+            warnings.warn(f"this session does not use fastinfer, since {obstacle}", stacklevel=3)
             real(session, providers, provider_options, *rest)
             return
         session.disable_fallback()  # a failure must not pass for a slow run on the CPU
@@ -82,8 +95,24 @@ def _creator(ort: Any, real: Callable[..., None], device: Any, options: Mapping[
             _add_to_options(ort, session, device, chosen)
             real(session, None, None, *rest)
 
-    create.unpatched = real  # type: ignore[attr-defined]
     return create
+
+
+def _watcher(real: Callable[..., None]) -> Callable[..., None]:
+    def add_initializer(given: Any, *arguments: Any) -> None:
+        real(given, *arguments)
+        _replacing_options.add(given)
+
+    return add_initializer
+
+
+def _unpatched(owner: type, name: str) -> Any:
+    return getattr(vars(owner)[name], "unpatched", vars(owner)[name])
+
+
+def _patch(owner: type, name: str, method: Any) -> None:
+    method.unpatched = _unpatched(owner, name)
+    setattr(owner, name, method)
 
 
 def _check_options(ort: Any, create: Callable[..., None]) -> None:
@@ -109,8 +138,7 @@ def patch_onnxruntime(
     ort = importlib.import_module("onnxruntime")
     if _version_of(ort) < OLDEST_VERSION:
         raise RuntimeError(f"fastinfer needs ONNX Runtime 1.24 or later, not {ort.__version__}")
-    options["precision"] = precision
-    texts = {name: _text_of(value) for name, value in options.items() if value is not None}
+    texts = _texts_of({**options, "precision": precision})
     if device == "cpu":
         found = _registered_device(ort, REFERENCE_PROVIDER, "cpu")
     elif isinstance(device, str):
@@ -119,14 +147,14 @@ def patch_onnxruntime(
         _c.call(_c.gpu_count)
         texts["device_id"] = str(operator.index(device))
         found = _registered_device(ort, PROVIDER, texts["device_id"])
-    current = getattr(ort.InferenceSession, HOOK)
-    create = _creator(ort, getattr(current, "unpatched", current), found, texts)
+    create = _creator(ort, _unpatched(ort.InferenceSession, HOOK), found, texts)
     _check_options(ort, create)
-    setattr(ort.InferenceSession, HOOK, create)
+    _patch(ort.InferenceSession, HOOK, create)
+    _patch(ort.SessionOptions, WATCHED, _watcher(_unpatched(ort.SessionOptions, WATCHED)))
 
 
 def unpatch_onnxruntime() -> None:
     """Later sessions are ONNX Runtime's own again. Those that exist stay on fastinfer."""
-    session = importlib.import_module("onnxruntime").InferenceSession
-    current = getattr(session, HOOK)
-    setattr(session, HOOK, getattr(current, "unpatched", current))
+    ort = importlib.import_module("onnxruntime")
+    for owner, name in (ort.InferenceSession, HOOK), (ort.SessionOptions, WATCHED):
+        setattr(owner, name, _unpatched(owner, name))

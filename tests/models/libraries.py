@@ -44,6 +44,10 @@ def whisper():
     return downloaded("Xenova/whisper-tiny", *files)
 
 
+def kokoro():
+    return downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx") / "onnx/model.onnx"
+
+
 def speech():
     def speak(path):
         subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", path, SENTENCE], check=True)
@@ -126,12 +130,10 @@ def kokoro_onnx():
     """The weights are the published ones, but the voice is made up."""
     from kokoro_onnx import Kokoro
 
-    model = downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx") / "onnx/model.onnx"
     style = np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype(np.float32)
     voices = made_once("voices.npz", lambda path: np.savez(path, plain=style.repeat(510, 0)))
-    samples, _ = Kokoro(str(model), str(voices)).create("Hi.", "plain", speed=2, trim=False)
-    # It takes the phase of numbers that are 0 but for rounding, so even ONNX Runtime's waveform
-    # changes with its level of optimisation. The length is that of the predicted durations.
+    samples, _ = Kokoro(str(kokoro()), str(voices)).create("Hi.", "plain", speed=2, trim=False)
+    # The length is that of the predicted durations. The waveform has a test of its own.
     assert np.std(samples) > 0.01
     return [str(len(samples))]
 

@@ -3,13 +3,18 @@
 import os
 from unittest import mock
 
+import onnx
 import onnxruntime
 import pytest
-from harness import assert_l2
-from libraries import USES
-from provider_sessions import patched
+from harness import assert_l2, oracle
+from libraries import USES, kokoro, kokoro_onnx
+from provider_sessions import open_session, outputs_of, patched
 
 LIMIT = 1e-3
+
+on_each_device = pytest.mark.parametrize(
+    "place", ["cpu", pytest.param(0, marks=pytest.mark.real_gpu, id="gpu")]
+)
 
 
 @pytest.fixture
@@ -27,7 +32,7 @@ def providers(monkeypatch):
 
 
 @pytest.mark.parametrize("use", USES, ids=lambda use: use.__name__)
-@pytest.mark.parametrize("place", ["cpu", pytest.param(0, marks=pytest.mark.real_gpu, id="gpu")])
+@on_each_device
 def test_library(place, use, providers, capfd):
     with mock.patch.dict(os.environ):  # ultralytics hides the GPUs when it is asked for the CPU
         expected = use()
@@ -41,3 +46,22 @@ def test_library(place, use, providers, capfd):
             assert ours == theirs
         else:
             assert_l2(ours, theirs, LIMIT)
+
+
+@on_each_device
+def test_kokoro_on_each_side_of_its_spectrum(place):
+    """It takes an STFT's phases. At frequency 0 the imaginary part is 0, but ONNX Runtime leaves a
+    rounding error, whose sign turns the phase by 2 pi. So it goes on from our spectrum here."""
+    session = onnxruntime.InferenceSession
+    with mock.patch.object(session, "run", autospec=True, side_effect=session.run) as run:
+        kokoro_onnx()
+    feed, model = run.call_args.args[2], onnx.load(kokoro())
+    (stft,) = [node for node in model.graph.node if node.op_type == "STFT"]
+    spectrum = onnx.helper.make_tensor_value_info(stft.output[0], onnx.TensorProto.FLOAT, None)
+    model.graph.output.append(spectrum)
+    ours = outputs_of(open_session(place, model), feed)
+    assert_l2(ours[spectrum.name], oracle(model, feed)[spectrum.name], LIMIT)
+    model.graph.node.remove(stft)
+    model.graph.input.append(spectrum)
+    theirs = oracle(model, {**feed, spectrum.name: ours[spectrum.name]})
+    assert_l2(ours["waveform"], theirs["waveform"], LIMIT)

@@ -12,7 +12,7 @@ from harness import ROOT, assert_close, oracle, serialized
 from onnxruntime import InferenceSession
 from provider_sessions import patched
 from sanitized_python import run_tests_on
-from test_provider import X, layer
+from test_provider import InvalidArgument, X, layer
 
 SOURCE = serialized(layer())
 REFERENCE, CPU = "FastinferReferenceExecutionProvider", "CPUExecutionProvider"
@@ -43,6 +43,7 @@ def test_every_session_is_moved_until_it_is_undone(providers):
         ({"precision": "fp8"}, 'precision must be default, .* not "fp8"'),
         ({"tunning": 0}, 'no option "tunning"'),
         ({"tuning": "no"}, "tuning must be 0 or 1"),
+        ({"fp16_sums": 2}, "fp16_sums must be 0 or 1"),
         ({"memory_limit": -1}, "whole number"),
         ({"seed": 2**64}, "whole number"),
         ({"min_shapes": "x:1"}, "needs max_shapes"),
@@ -85,6 +86,24 @@ def test_a_session_that_saves_its_model_is_left_alone(tmp_path):
     with patched("cpu"), pytest.warns(UserWarning, match="does not use fastinfer"):
         assert InferenceSession(SOURCE, options).get_providers() == [CPU]
     assert_close(oracle(tmp_path / "saved.onnx", {"x": X}), oracle(layer()))
+
+
+def test_a_session_whose_weights_are_replaced_is_left_alone():
+    (weight,), other = layer().proto().graph.initializer, np.eye(3, dtype=np.float32)
+    options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(other)
+    with patched("cpu"), pytest.warns(UserWarning, match="add_initializer"):
+        options.add_initializer(weight.name, value)
+        assert_close(InferenceSession(SOURCE, options).run(None, {"x": X})[0], np.maximum(X, 0))
+    ort.SessionOptions().add_initializer(weight.name, value)
+
+
+def test_a_sessions_own_options_count_wherever_the_provider_is_listed():
+    with patched("cpu", "fp16", fp16_sums=True, max_shapes={"x": (4, 3)}):
+        own = "FastinferExecutionProvider", {"precision": "exact", "fp32_nodes": None}
+        InferenceSession(SOURCE, providers=["CUDAExecutionProvider", own])
+        own[1]["max_shapes"] = {"x": (4, 5)}
+        with pytest.raises(InvalidArgument, match="4x5"):
+            InferenceSession(SOURCE, providers=["CUDAExecutionProvider", own])
 
 
 def test_bytes_with_a_folder_of_weights(tmp_path):

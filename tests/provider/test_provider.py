@@ -24,7 +24,7 @@ def place():
 
 
 def parsed(text):
-    opsets = '"" : 21, "ai.onnx.ml" : 3'
+    opsets = '"" : 21, "ai.onnx.ml" : 3, "local" : 1'
     return parser.parse_model(f"<ir_version: 10, opset_import: [{opsets}]> {text}")
 
 
@@ -83,6 +83,16 @@ def test_an_unknown_operator_is_left_and_named(place, capfd):
     }""")
     assert agrees(place, model, {"x": X}) == ([["Exp"]], ["Normalizer"])
     assert 'Normalizer "y" (ai.onnx.ml.Normalizer is not supported)' in capfd.readouterr().err
+
+
+def test_the_warning_names_only_what_is_left_in_the_end(capfd):
+    model = parsed("""g (float[2, 3] x) => (float[2, 3] y) { y = local.negate(x) }
+        <domain: "local", opset_import: ["" : 21]> negate (a) => (b) { b = Neg(a) }""")
+    assert agrees("cpu", model, {"x": X}) == ([["Neg"]], [])
+    assert "left to" not in capfd.readouterr().err
+    model = parsed("g (float[2, 3] x) => (float[2, 3] y) { y = ai.onnx.ml.Binarizer(x) }")
+    assert agrees("cpu", model, {"x": X}) == ([], ["Binarizer"])
+    assert capfd.readouterr().err.count('left to ONNX Runtime: Binarizer "y"') == 1
 
 
 def test_sequences_are_taken_only_within_a_partition(place):

@@ -63,7 +63,7 @@ def test_declarations_match_the_headers():
         ("X(2,", "X(3,"),
         ("uint32_t vendor,", "uint64_t vendor,"),
         ("ORT_OP_ATTR_GRAPH = 7", "ORT_OP_ATTR_GRAPH = 9"),
-        ("unused[6]", "unused[5]"),
+        ("unused_here[2]", "unused_here[1]"),
         ("bool (*CanCopy)", "int (*CanCopy)"),
     ],
 )
