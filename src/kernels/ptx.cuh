@@ -48,6 +48,17 @@ DEVICE void await_earlier_kernels(bool admits = true) {
     if (admits) admit_later_kernel();
 }
 
+// Each thread of a warpgroup keeps COUNT registers, or waits until it can have as many. sm_90a
+// only.
+template <int COUNT> DEVICE void give_up_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> DEVICE void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+DEVICE void synchronize_warp() { __syncwarp(); }
+
 // Has an address in device memory computed by here, and not where it is first used.
 template <class T> DEVICE T *settled(T *pointer) {
     asm volatile("" : "+l"(pointer));
@@ -275,6 +286,12 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 // Until no more than PENDING of this thread's committed groups are unfinished.
 template <int PENDING> DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// One of the arrivals that a barrier in shared memory counts, once this thread's copies have
+// landed.
+DEVICE void arrive_after_copies(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // The tensor cores would otherwise drop the low bits, which biases every sum.

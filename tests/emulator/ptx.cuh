@@ -34,6 +34,8 @@ constexpr Operand operand(e5m2) { return Operand::E5M2; }
 DEVICE char *shared_memory() { return emulator::shared_memory(); }
 DEVICE u32 shared_address(const void *pointer) { return emulator::shared_address(pointer); }
 
+DEVICE void synchronize_warp() { __shfl_sync(~0u, 0, 0); }
+
 // Emulated kernels never overlap.
 DEVICE void admit_later_kernel() {}
 DEVICE void await_earlier_kernels(bool = true) {}
@@ -135,6 +137,12 @@ DEVICE void copy_ahead_async(u32 to, const void *from, bool exists) {
 
 DEVICE void commit_copies() { emulator::commit_copies(); }
 template <int PENDING> DEVICE void await_copies() { emulator::await_copies(PENDING); }
+DEVICE void arrive_after_copies(u32 barrier) {
+    commit_copies(), await_copies<0>();
+    emulator::arrive(barrier, 0);
+}
+template <int COUNT> DEVICE void give_up_registers() {}
+template <int COUNT> DEVICE void take_registers() {}
 DEVICE u32 round_to_tf32(u32 bits) {
     return __float_as_uint(emulator::to_tf32(__uint_as_float(bits)));
 }
