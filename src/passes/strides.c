@@ -4,6 +4,7 @@
 
 /* One step of the tensor cores is this many 16-bit channels deep, however few of them are real. */
 enum { FI__CHANNELS_PER_STEP = 16 };
+enum { FI__NARROWEST_PATCH = 4, FI__LONGEST_TMA_STRIDE = 8 };
 
 /* [A, B, positions...] as [A, phases and B together, coarse...]. The tensor is first shifted by
    `before`, and cut or padded with zeros to fill `coarse`. */
@@ -70,6 +71,48 @@ static fi__value fi__unstride_input(fi__graph *g, fi__value conv) {
     fi__value mask = fi__own_taps(g, filter, taps, old->stride);
     if (!mask) return unstrided;
     return fi__masked_conv(g, unstrided, fi__space_to_depth(g, mask, NULL, taps, old->stride));
+}
+
+/* Whether its windows are large, and lie side by side. */
+static bool fi__cuts_patches(fi__value conv) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    int spatial = fi__rank(conv) - 2;
+    for (int i = 0; i < spatial; i++)
+        if (rule->dilation[i] != 1 ||
+            !fi__surely_is(fi__dim(conv->inputs[1], 2 + i), rule->stride[i]))
+            return false;
+    return rule->groups == 1 && rule->stride[spatial - 1] >= FI__NARROWEST_PATCH;
+}
+
+/* With its channels last, each row of a patch is contiguous, and so can pass for one pixel. */
+static bool fi__has_patch_rows_in_place(fi__rewriter *r, fi__value conv) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    fi__value x = conv->inputs[0];
+    int last = fi__rank(x) - 3;
+    return last == 1 && rule->stride[0] <= FI__LONGEST_TMA_STRIDE &&
+           fi__surely_is(rule->pad[last], 0) && fi__inner_so_far(r, x) == 1 &&
+           fi__is_whole_vectors(fi__dim(x, 1));
+}
+
+/* A product of each patch by the filter. Tiles can then split its depth among blocks. */
+static fi__value fi__multiply_patches(fi__rewriter *r, fi__value conv) {
+    fi__graph *g = r->g;
+    fi__conv_rule rule = conv->as.conv;
+    fi__value x = conv->inputs[0], filter = conv->inputs[1];
+    int spatial = fi__rank(x) - 2, first = fi__has_patch_rows_in_place(r, conv) ? spatial - 1 : 0;
+    fi__size before[FI__MAX_SPATIAL] = FI__ZERO, coarse[FI__MAX_SPATIAL] = FI__ZERO,
+             taps[FI__MAX_SPATIAL] = FI__ZERO;
+    int64_t phases[FI__MAX_SPATIAL] = {1, 1, 1};
+    for (int i = 0; i < spatial; i++) {
+        coarse[i] = fi__dim(i < first ? x : conv, 2 + i);
+        taps[i] = i < first ? fi__dim(filter, 2 + i) : fi__fixed(1);
+        if (i < first) continue;
+        before[i] = rule.pad[i], phases[i] = rule.stride[i];
+        rule.pad[i] = fi__fixed(0), rule.stride[i] = 1;
+    }
+    fi__value patches = fi__space_to_depth(g, x, before, coarse, phases);
+    return fi__conv(g, patches, fi__space_to_depth(g, filter, NULL, taps, phases), &rule,
+                    conv->shape.dims + 2);
 }
 
 /* A transposed filter [in, out per group, taps...] as an ordinary one with outputs ordered by
@@ -139,6 +182,7 @@ static fi__value fi__unstride_output(fi__graph *g, fi__value conv) {
 
 fi__value fi__remove_strides(fi__rewriter *r, fi__value node) {
     if (node->primitive != FI__CONV || fi__filter_mask(node)) return node;
-    return node->as.conv.transposed ? fi__unstride_output(r->g, node)
-                                    : fi__unstride_input(r->g, node);
+    if (node->as.conv.transposed) return fi__unstride_output(r->g, node);
+    fi__value unstrided = fi__unstride_input(r->g, node);
+    return unstrided == node && fi__cuts_patches(node) ? fi__multiply_patches(r, node) : unstrided;
 }
