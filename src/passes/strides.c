@@ -100,9 +100,9 @@ static fi__value fi__multiply_patches(fi__rewriter *r, fi__value conv) {
     fi__conv_rule rule = conv->as.conv;
     fi__value x = conv->inputs[0], filter = conv->inputs[1];
     int spatial = fi__rank(x) - 2, first = fi__has_patch_rows_in_place(r, conv) ? spatial - 1 : 0;
-    fi__size before[FI__MAX_SPATIAL] = FI__ZERO, coarse[FI__MAX_SPATIAL] = FI__ZERO,
-             taps[FI__MAX_SPATIAL] = FI__ZERO;
-    int64_t phases[FI__MAX_SPATIAL] = {1, 1, 1};
+    fi__size before[FI_MAX_RANK] = FI__ZERO, coarse[FI_MAX_RANK] = FI__ZERO,
+             taps[FI_MAX_RANK] = FI__ZERO;
+    int64_t phases[FI_MAX_RANK] = {1, 1, 1};
     for (int i = 0; i < spatial; i++) {
         coarse[i] = fi__dim(i < first ? x : conv, 2 + i);
         taps[i] = i < first ? fi__dim(filter, 2 + i) : fi__fixed(1);
