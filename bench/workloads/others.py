@@ -8,6 +8,7 @@ from torch import nn
 from torchvision import models
 
 from . import WORKLOADS
+from .architectures import ARCHITECTURES
 from .core import Size, Workload, seeded
 from .standard import resnet_inputs
 
@@ -65,6 +66,7 @@ OTHERS = {
         resized("bert_base", "bert_base_1x384", batch=1, sequence=384),
         resized("resnet50_b1", "resnet50_b8", batch=8),
         *map(classifier, CLASSIFIERS),
+        *ARCHITECTURES,
     )
 }
 
