@@ -116,6 +116,7 @@ int fi__fetched_registers(const fi__program *p, int pixels) {
 static void fi__label_live(fi__kernel_desc *d) {
     fi__program *p = d->program;
     if (p->tail) p->tail->label = 1;
+    if (d->operand) d->operand->label = 1;
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];
         if (e->form == FI__STORE) e->label = 1;
@@ -241,6 +242,7 @@ static fi__key fi__complete_program(fi__kernel_desc *d) {
     fi__label_live(d);
     if (d->skeleton == FI__REDUCE_SKELETON && !fi__bring_weights_forward(p)) fi__put_off_weights(p);
     fi__key key = fi__declarations_key(d);
+    if (d->operand) key = fi__mix(key, (uint64_t)d->operand->label);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label) key = fi__complete_expression(d, key, *e);
     return key;

@@ -27,10 +27,11 @@ typedef struct fi__setting {
 } fi__setting;
 
 typedef enum fi__skeleton {
-    FI__PLAIN_SKELETON,   /* a kernel in src/kernels/ that needs only settings and arguments */
-    FI__MAP_SKELETON,     /* a thread for each `item` */
-    FI__REDUCE_SKELETON,  /* a team of threads for each `item` shares its steps */
-    FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
+    FI__PLAIN_SKELETON,    /* a kernel in src/kernels/ that needs only settings and arguments */
+    FI__MAP_SKELETON,      /* a thread for each `item` */
+    FI__REDUCE_SKELETON,   /* a team of threads for each `item` shares its steps */
+    FI__EPILOGUE_SKELETON, /* a kernel in src/kernels/ gives `total` at the place `at` */
+    FI__OPERAND_SKELETON   /* such a kernel asks for `operand` there */
 } fi__skeleton;
 
 typedef struct fi__kernel_desc {
@@ -43,6 +44,8 @@ typedef struct fi__kernel_desc {
     /* With an epilogue: what a `team` computes for each row of an operand, into shared memory. It
        has the lanes of `program`, and its totals take no loop. */
     fi__program *prologue;
+
+    fi__expr operand; /* in float32 */
 
     int most_threads; /* reductions */
     fi__size steps;

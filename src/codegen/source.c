@@ -372,7 +372,7 @@ static const char *fi__total_type(const fi__program *p) {
 }
 
 /* Loads are apart from the rest, so that the kernel can start them early. */
-static void fi__put_epilogue(fi__writer *w) {
+static void fi__put_fetch(fi__writer *w) {
     const fi__program *p = w->d->program;
     fi__put(w, "struct Fetched {\n");
     FI__EACH (fi__expr, e, p->expressions)
@@ -383,8 +383,23 @@ static void fi__put_epilogue(fi__writer *w) {
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label && fi__is_fetched(*e))
             fi__put(w, "    fetched.v~ = v~;\n", (*e)->label, (*e)->label);
+    fi__put(w, "}\n\n");
+}
+
+static void fi__put_operand(fi__writer *w) {
+    fi__put_fetch(w);
+    fi__put(w, "DEVICE void compute(const Arguments &a, Place at, const Fetched &fetched, "
+               "float *operand) {\n");
+    fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
+    fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
+    fi__put(w, "    EACH_LANE(l) operand[l] = $;\n}\n\n", w->d->operand);
+}
+
+static void fi__put_epilogue(fi__writer *w) {
+    const fi__program *p = w->d->program;
+    fi__put_fetch(w);
     fi__put(w,
-            "}\n\ntemplate <bool RECOMPUTES>\n"
+            "template <bool RECOMPUTES>\n"
             "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
             "const @ *total, Extremes &extremes) {\n",
             fi__total_type(p));
@@ -479,6 +494,7 @@ const char *fi__kernel_text(const fi__kernel_desc *d, const char *symbol) {
     fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
     if (d->prologue) fi__put_prologue(&w);
+    if (d->operand) fi__put_operand(&w);
     if (d->skeleton == FI__MAP_SKELETON) fi__put_map(&w);
     else if (d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(&w);
     else if (d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(&w);

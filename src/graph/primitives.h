@@ -221,12 +221,15 @@ typedef struct fi__attention_rule {
     /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
        the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
      */
-    int64_t weights_output;
+    int weights_output;
     int bias, mask; /* which input each is, or 0 */
     /* The same for the int32 bounds of the keys that a query sees. The keys and values from a
        head's last end on may hold anything. Begins are negated, so that the tuner's scratch data,
        which is positive, hides no keys. */
     int begins, ends;
+    /* And for a hint, in bool: within its bounds, neither bias nor mask changes a query's scores.
+     */
+    int unmasked;
     int sinks;           /* and for the float32 score of one more key, whose value is 0 */
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */

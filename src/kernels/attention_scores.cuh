@@ -1,6 +1,6 @@
 // What all attention kernels share. See fi__attention_rule for the meaning of a score.
 //
-// Macros, each set only where it holds: HAS_CAP, HAS_SINKS, HAS_BEGINS and HAS_ENDS.
+// Macros, each set only where it holds: HAS_CAP, HAS_SINKS, HAS_BEGINS, HAS_ENDS and HAS_UNMASKED.
 #pragma once
 #include "common.cuh"
 
@@ -15,6 +15,9 @@
 #endif
 #ifndef HAS_ENDS
 #define HAS_ENDS 0
+#endif
+#ifndef HAS_UNMASKED
+#define HAS_UNMASKED 0
 #endif
 #define HAS_RANGES (HAS_BEGINS || HAS_ENDS)
 

@@ -23,7 +23,7 @@ template <class Queries, auto score_keys, auto add_values> DEVICE void attend(co
     commit_copies();
     block.copy_keys(shared + QUERY_BYTES);
     commit_copies();
-    block.load_masks(0);
+    block.fetch_masks(0);
     await_copies<1>();
     __syncthreads();
     const Queries queries(shared + block.warp_row * KeyRows::PITCH);
@@ -47,8 +47,7 @@ template <class Queries, auto score_keys, auto add_values> DEVICE void attend(co
 
         Scores scores;
         score_keys(scores, queries, shared + stage);
-        block.apply_masks(scores, first);
-        softmax.weigh(scores, a.scale);
+        block.weigh(scores, softmax, first);
         softmax.rescale(totals);
         // Always true. The branch keeps ptxas from loading values so early that a wide head spills.
         if (STAGES > 1 || HOLDS_KEYS || a.queries) add_values(totals, scores, stage + KEY_BYTES);

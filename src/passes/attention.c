@@ -328,9 +328,11 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
         return NULL;
     fi__add_mask_input(m, &rule->bias, &m->bias, true);
     fi__add_mask_input(m, &rule->mask, &m->mask, true);
+    fi__bound_mask(m);
     if (m->begins.value) m->begins.value = fi__unary(m->g, FI__NEG, m->begins.value);
     fi__add_mask_input(m, &rule->begins, &m->begins, false);
     fi__add_mask_input(m, &rule->ends, &m->ends, false);
+    fi__add_mask_input(m, &rule->unmasked, &m->unmasked, false);
     fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
     return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
 }

@@ -23,7 +23,7 @@ typedef struct fi__attention_match {
     bool is_step;     /* of a loop that holds state */
     bool is_capped;
     fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
-    fi__score_mask bias, mask, begins, ends, sinks;
+    fi__score_mask bias, mask, begins, ends, unmasked, sinks;
     /* The second product's right operand. Where it is zeroed past each row's count of keys,
        `counted` is the comparison that says so. */
     fi__value values, counted;
@@ -77,6 +77,13 @@ FI__LIB int fi__walked_axis(fi__value view, int axis);
 /* The first of each run of `length` along `axis`. `depth` starts at 0. */
 FI__LIB fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length,
                                     int depth);
+/* With a size of 1 on each of the first `axes` along which it is constant. */
+FI__LIB fi__value fi__without_repeats(fi__graph *g, fi__value x, int axes);
+
+/* ---- mask_bounds.c ---- */
+
+/* Gives the match the bounds that its mask turns out to have, if it has none and they may pay. */
+FI__LIB void fi__bound_mask(fi__attention_match *m);
 
 /* ---- key_ranges.c ---- */
 

@@ -87,8 +87,16 @@ fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape
     return fi__reshape(g, fi__broadcast(g, mask->value, &mask->scores), scores);
 }
 
+/* In the shape with more axes, which may show repeats that the other hides: shifted windows have a
+   mask for each window of a picture, but a bias for each head. */
 static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__value x,
                           const fi__shape *scores) {
+    if (mask->value && mask->scores.rank > scores->rank) {
+        const fi__score_mask own = {x, *scores};
+        x = fi__without_repeats(g, fi__mask_for(g, &own, &mask->scores), mask->scores.rank);
+        mask->value = fi__binary(g, op, mask->value, x);
+        return;
+    }
     mask->value = mask->value ? fi__binary(g, op, fi__mask_for(g, mask, scores), x) : x;
     mask->scores = *scores;
 }

@@ -182,6 +182,16 @@ static void fi__need_memory(fi__fuser *f, fi__value node, const char *reason) {
     if (!f->facts[node->id].need && !stays_packed) f->facts[node->id].need = reason;
 }
 
+/* Returns the input that it computes, or -1. */
+static int fi__take_in_bias(fi__fuser *f, fi__value node) {
+    if (node->primitive != FI__ATTENTION) return -1;
+    fi__bias_parts parts = fi__parts_of_bias(f->s, node);
+    FI__EACH (fi__value, map, parts.maps) f->facts[(*map)->id].recomputed = 1;
+    FI__EACH (fi__value, operand, parts.operands)
+        fi__need_memory(f, *operand, "attention computes its bias from it");
+    return parts.maps.count ? node->as.attention.bias : -1;
+}
+
 static void fi__gather_facts(fi__fuser *f) {
     const fi__schedule *s = f->s;
     FI__EACH (fi__output, output, s->graph->outputs)
@@ -201,9 +211,9 @@ static void fi__gather_facts(fi__fuser *f) {
         fi__find_epilogue(f, node);
         f->facts[id].follows_range = fi__follows_range(f, node);
         f->facts[id].recomputed = fi__recomputing_cost(f, node);
-        for (int i = 0; i < node->input_count; i++) {
+        for (int i = 0, computed = fi__take_in_bias(f, node); i < node->input_count; i++) {
             fi__value input = node->inputs[i];
-            if (fi__matrix_operands(node))
+            if (fi__matrix_operands(node) && i != computed)
                 fi__need_memory(f, fi__operand_to_store(f, node, input),
                                 "matrix work reads it, and takes its operands from memory");
             if (node->primitive == FI__FENCE)

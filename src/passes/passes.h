@@ -158,6 +158,13 @@ FI__LIB void fi__attach_prologues(fi__schedule *s);
 FI__LIB void fi__merge_short_maps(fi__schedule *s);
 FI__LIB void fi__attach_extremes(fi__schedule *s);
 
+/* The maps that attention computes in place of reading its bias, if any, and what they read. */
+typedef struct fi__bias_parts {
+    fi__values maps, operands;
+} fi__bias_parts;
+
+FI__LIB fi__bias_parts fi__parts_of_bias(const fi__schedule *s, fi__value attention);
+
 /* Those whose stores another group has taken over. */
 static inline void fi__drop_emptied_groups(fi__schedule *s) {
     int kept = 0;

@@ -10,13 +10,25 @@ fi__size fi__common_divisor(fi__size a, fi__size b) {
     return fi__surely_multiple(b, a) ? fi__size_times(a, in_both) : fi__fixed(in_both);
 }
 
+/* As below, where a reshape has cut `stride` out of the middle of an axis that is broadcast. */
+static fi__size fi__repeats_within_axis(fi__value x, fi__size stride, fi__size extent) {
+    for (int axis = 0; x->primitive == FI__VIEW && axis < fi__rank(x); axis++) {
+        fi__size own = fi__stride_of(x, axis), span = fi__size_mul(own, fi__dim(x, axis));
+        if (!x->as.view.step[axis] && fi__surely_multiple(stride, own) &&
+            fi__surely_multiple(span, stride))
+            return fi__common_divisor(extent, fi__size_div(span, stride));
+    }
+    return fi__fixed(1);
+}
+
 /* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
 static fi__size fi__repeats(fi__value x, fi__size stride, fi__size extent, int depth) {
     if (fi__is_single(fi__view_base(x))) return extent;
     while (x->primitive == FI__RESHAPE) x = x->inputs[0];
     int axis = 0;
     while (axis < fi__rank(x) && !fi__surely_equal(fi__stride_of(x, axis), stride)) axis++;
-    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return fi__fixed(1);
+    if (axis == fi__rank(x)) return fi__repeats_within_axis(x, stride, extent);
+    if (depth > FI__LONGEST_WALK) return fi__fixed(1);
     extent = fi__common_divisor(extent, fi__dim(x, axis));
     if (x->primitive == FI__VIEW) {
         fi__value input = x->inputs[0];
@@ -36,6 +48,13 @@ static fi__size fi__repeats(fi__value x, fi__size stride, fi__size extent, int d
 
 fi__size fi__repeats_along(fi__value x, int axis) {
     return fi__repeats(x, fi__stride_of(x, axis), fi__dim(x, axis), 0);
+}
+
+fi__value fi__without_repeats(fi__graph *g, fi__value x, int axes) {
+    fi__value least = x;
+    for (int axis = 0; axis < axes; axis++)
+        if (fi__is_constant_along(x, axis)) least = fi__fixed_slice(g, least, axis, 0, 1);
+    return least;
 }
 
 static fi__value fi__every_nth(fi__graph *g, fi__value x, int axis, const fi__shape *kept,

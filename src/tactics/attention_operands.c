@@ -88,12 +88,20 @@ static bool fi__serves_as_operand(fi__value attention, fi__value x, const fi__me
     return suits && fi__has_aligned_rows(memref) && fi__is_short_stride(memref->strides[2]);
 }
 
+/* Rows of a weight can be padded to whole vectors once and for all. */
+static bool fi__serves_as_mask(fi__value attention, fi__value x, const fi__memref *memref) {
+    const int64_t fewest_keys = 128;
+    return !x->is_weight || fi__is_decoding(attention) || !fi__is_fixed(fi__count(x)) ||
+           fi__most(fi__dim(x, 2)) < fewest_keys || fi__has_aligned_rows(memref);
+}
+
 static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
     fi__value x = attention->inputs[input];
     fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
     fi__matrices found, absent = FI__ZERO;
     bool serves = fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
-                  (input > FI__VALUES || fi__serves_as_operand(attention, x, &found.memref, type));
+                  (input > FI__VALUES ? fi__serves_as_mask(attention, x, &found.memref)
+                                      : fi__serves_as_operand(attention, x, &found.memref, type));
     absent.memref.type = type;
     absent.memref.strides[2] = fi__fixed(!fi__is_unit(x, 1));
     return serves ? found : absent;
@@ -111,6 +119,9 @@ fi__attention_problem fi__attention_problem_of(fi__lowering *l, fi__value attent
     p.width = fi__pin(fi__dim(queries, 2)), p.value_width = fi__pin(fi__dim(values, 2));
     for (int i = 0; i < attention->input_count; i++)
         p.inputs[i] = fi__attention_input(l, attention, i);
+    fi__value bias = attention->inputs[p.rule->bias];
+    p.computes_bias = !p.inputs[p.rule->bias].memref.buffer && !fi__view_base(bias)->is_stored &&
+                      fi__parts_of_bias(l->schedule, attention).maps.count;
     return p;
 }
 
@@ -118,6 +129,7 @@ const fi__origin *fi__provide_attention_inputs(fi__lowering *l, fi__attention_pr
     const fi__origin *origin = p->node->origin;
     for (int i = 0; i < p->node->input_count; i++) {
         fi__matrices *x = &p->inputs[i];
+        if (p->computes_bias && i == p->rule->bias) continue;
         if (!x->memref.buffer) *x = fi__copied_matrices(l, p->node, i, x->memref.type);
         origin = fi__join_origins(l->job, origin, x->memref.views);
         origin = fi__join_origins(l->job, origin, x->memref.buffer->origin);
@@ -193,6 +205,7 @@ static void fi__pass_score_features(fi__kernel_desc *d, const fi__attention_prob
     const fi__attention_rule *rule = p->rule;
     fi__pass_row_input(d, "HAS_BEGINS", "begin", p, rule->begins);
     fi__pass_row_input(d, "HAS_ENDS", "end", p, rule->ends);
+    fi__pass_row_input(d, "HAS_UNMASKED", "unmasked", p, rule->unmasked);
     fi__pass_row_input(d, "HAS_SINKS", "sink", p, rule->sinks);
     if (rule->cap == 0) return;
     fi__set_macro(d, "HAS_CAP", 1);
@@ -204,7 +217,7 @@ void fi__pass_attention(fi__kernel_desc *d, const fi__attention_problem *p, fi__
     fi__pass_attention_input(d, "query", p, FI__QUERIES);
     fi__pass_attention_input(d, "key", p, FI__KEYS);
     fi__pass_attention_input(d, "value", p, FI__VALUES);
-    fi__pass_mask(d, "bias", p, p->rule->bias);
+    if (!p->computes_bias) fi__pass_mask(d, "bias", p, p->rule->bias);
     fi__pass_mask(d, "mask", p, p->rule->mask);
     fi__pass_attention_output(d, p);
     fi__pass_int(d, "queries", p->queries);
