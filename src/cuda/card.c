@@ -8,7 +8,7 @@ fi__card fi__typical_card(int capability) {
     enum {
         AMPERE = FI__HAS_MMA,
         ADA = AMPERE | FI__HAS_FP8,
-        LATER = ADA | FI__HAS_PDL,
+        LATER = ADA | FI__HAS_PDL | FI__HAS_TMA,
         HOPPER = LATER | FI__HAS_WGMMA
     };
     /* The tensor cores' rates are those of workstation cards; see fi__correct_card. */

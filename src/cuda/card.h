@@ -18,9 +18,11 @@ enum {
     FI__HAS_MMA = 1, /* mma.sync m16n8k16, TF32, bfloat16 and cp.async; Turing has m16n8k8 */
     /* Programmatic dependent launch (PDL): a kernel may start while the one before it finishes. */
     FI__HAS_PDL = 2,
-    FI__HAS_WGMMA = 4,                   /* with TMA and thread block clusters */
-    FI__HAS_FP8 = 8,                     /* tensor cores that multiply 8-bit floats */
-    FI__ONE_ARCHITECTURE = FI__HAS_WGMMA /* what the option `portable` does without */
+    FI__HAS_WGMMA = 4, /* with thread block clusters */
+    FI__HAS_FP8 = 8,   /* tensor cores that multiply 8-bit floats */
+    FI__HAS_TMA = 16,  /* the tensor memory accelerator */
+    FI__ONE_ARCHITECTURE = FI__HAS_WGMMA,
+    FI__NOT_PORTABLE = FI__HAS_WGMMA | FI__HAS_TMA /* what the option `portable` does without */
 };
 
 /* Arithmetic that has a rate of its own. TF32, half precision and bytes are on the tensor cores. */

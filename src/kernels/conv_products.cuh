@@ -1,6 +1,6 @@
 // How conv_mma multiplies a stage. ARITHMETIC is one of these, in the order of fi__arithmetic.
 #pragma once
-#include "conv_loaders.cuh"
+#include "conv_stage.cuh"
 #include "fma.cuh"
 
 enum {
@@ -11,6 +11,16 @@ enum {
 };
 
 constexpr int BLOCKS = TILE_M / WARPS_M / 16, COLUMNS = TILE_N / WARPS_N;
+constexpr int STEP_VECTORS = STEP_BYTES / VECTOR_BYTES, STEPS = DEPTH / STEP_VECTORS;
+
+// Overlapped, the runs of a halo's steps would spill.
+constexpr bool UNROLLS_STEPS = ARITHMETIC != BY_FMA && !(ARITHMETIC == BY_SHORT_SUMS && HALO);
+constexpr bool UNROLLS_TAPS = !HALO || (TAPS <= 11 && ARITHMETIC != BY_SPLIT_TF32);
+// How often a stage gives its caller a turn: once at first, or if no loop is left, after each load
+// of the filter's fragments.
+constexpr bool IS_STRAIGHT = UNROLLS_STEPS && UNROLLS_TAPS;
+constexpr int STEP_PAUSES = STAGE_TAPS_Y * COLUMNS / 16;
+constexpr int PAUSES = IS_STRAIGHT ? STAGE_TAPS_X * STEPS * STEP_PAUSES : 1;
 
 // Registers for the tensor cores.
 template <class T, int COUNT = 4> struct Fragments {
@@ -23,7 +33,7 @@ template <class T, int COUNT = 4> struct Fragments {
             if constexpr (ARITHMETIC == BY_SPLIT_TF32)
                 low[i] =
                     __float_as_uint(__uint_as_float(high[i]) - __uint_as_float(high[i] & ~0x1fffu));
-            else if constexpr (IS_SAME<T, float>) high[i] = round_to_tf32(high[i]);
+            else if constexpr (IS_SAME<T, float> && !USES_TMA) high[i] = round_to_tf32(high[i]);
         }
     }
 };
@@ -64,8 +74,8 @@ template <class Loader, class T = Element, class F = FilterElement> struct Produ
     }
 
     // One step deep, for a column of taps. Each row of pixels is loaded once for all of them.
-    DEVICE void multiply_step(u32 stage, int tap_x, int vector) {
-        const int lane = threadIdx.x % 32;
+    template <class Pause> DEVICE void multiply_step(u32 stage, int tap_x, int step, Pause pause) {
+        const int lane = threadIdx.x % 32, vector = step * STEP_VECTORS;
         Fragments<T> pixels[BLOCKS + (STAGE_TAPS_Y - 1) * DILATION_Y];
         UNROLL for (int tap_y = 0; tap_y < STAGE_TAPS_Y; tap_y++) {
             const int down = tap_y * DILATION_Y;
@@ -81,13 +91,16 @@ template <class Loader, class T = Element, class F = FilterElement> struct Produ
                 Fragments<F> filter;
                 filter.load(rows + (first_column + column) * ROW_BYTES +
                             swizzled(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
+                if (IS_STRAIGHT)
+                    pause((tap_x * STEPS + step) * STEP_PAUSES + (tap_y * COLUMNS + column) / 16);
                 UNROLL for (int i = 0; i < 2 * BLOCKS; i++)
                     add(i / 2, column + i % 2 * 8, pixels[down + i / 2], filter, i % 2 * 2);
             }
         }
     }
 
-    DEVICE void multiply(u32 stage) {
+    template <class Pause> DEVICE void multiply(u32 stage, Pause pause) {
+        if (!IS_STRAIGHT) pause(0);
         if constexpr (ARITHMETIC == BY_FMA) {
 #pragma unroll 1
             for (int vector = 0; vector < DEPTH; vector++)
@@ -103,14 +116,12 @@ template <class Loader, class T = Element, class F = FilterElement> struct Produ
                         return sums[row / 2][column / 2 * 4 + row % 2 * 2 + column % 2];
                     });
         } else {
-            // Overlapped, the runs of a halo's steps would spill.
-            constexpr int STEPS_UNROLLED = ARITHMETIC == BY_SHORT_SUMS && HALO ? 1 : DEPTH;
-            constexpr int TAPS_UNROLLED = TAPS <= 9 && ARITHMETIC != BY_SPLIT_TF32 ? TAPS : 1;
+            constexpr int STEPS_UNROLLED = UNROLLS_STEPS ? STEPS : 1;
+            constexpr int TAPS_UNROLLED = UNROLLS_TAPS ? STAGE_TAPS_X : 1;
 #pragma unroll TAPS_UNROLLED
             for (int tap_x = 0; tap_x < STAGE_TAPS_X; tap_x++) {
 #pragma unroll STEPS_UNROLLED
-                for (int vector = 0; vector < DEPTH; vector += STEP_BYTES / VECTOR_BYTES)
-                    multiply_step(stage, tap_x, vector);
+                for (int step = 0; step < STEPS; step++) multiply_step(stage, tap_x, step, pause);
                 end_runs();
             }
         }

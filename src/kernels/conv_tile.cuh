@@ -3,7 +3,7 @@
 // A filter has a row for each output channel, which runs over taps and then input channels. Loads
 // deal the rows to the tile's columns so that a thread's sums are LANES neighbours.
 //
-// Settings: the types Element, FilterElement and Sum, FETCH_AHEAD, FETCHES_LATE, HAS_GROUPS,
+// Settings: the types Element, FilterElement and Sum, FETCH_AHEAD, FETCH_EARLY, HAS_GROUPS,
 // FILLS_SLICES if the channels are a multiple of TILE_N, and IS_PADDED if the filter holds zeros
 // that would spread a NaN or an infinity.
 #pragma once
@@ -67,6 +67,7 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     static constexpr int ROWS = 2 * BLOCKS, ITEMS = ROWS * COLUMNS / (4 * LANES);
     static constexpr int TURNS = (ITEMS + PARTS - 1) / PARTS;
     static constexpr int AHEAD = FETCH_AHEAD < TURNS ? FETCH_AHEAD : TURNS;
+    static constexpr int EARLY = FETCH_EARLY < AHEAD ? FETCH_EARLY : AHEAD;
     static constexpr int RUNS = (COLUMNS + 31) / 32;
     const Arguments &a;
     const PixelAt pixel_at;
@@ -92,17 +93,15 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
         return at;
     }
 
-    DEVICE void fetch_first() {
-        UNROLL for (int turn = 0; turn < AHEAD; turn++) fetch(a, place(turn), fetched[turn]);
+    template <int FIRST, int END> DEVICE void fetch_turns() {
+        UNROLL for (int turn = FIRST; turn < END; turn++) fetch(a, place(turn), fetched[turn]);
     }
 
-    // Before the main loop, which then hides the loads, unless that has no registers for them.
-    DEVICE void start() {
-        if (!FETCHES_LATE) fetch_first();
-    }
+    // Before the main loop, which then hides the loads, as far as that has registers for them.
+    DEVICE void start() { fetch_turns<0, EARLY>(); }
 
     DEVICE void take_turn(int turn, const Sum (&total)[LANES]) {
-        if (FETCHES_LATE && turn == 0) fetch_first();
+        if (turn == 0) fetch_turns<EARLY, AHEAD>();
         if (IS_PADDED && has_nan(total)) nan_turns |= 1u << turn % 32;
         finish<false>(a, place(turn), fetched[turn % AHEAD], total, extremes);
         if (turn + AHEAD < TURNS) fetch(a, place(turn + AHEAD), fetched[turn % AHEAD]);

@@ -12,14 +12,14 @@ template <class T> DEVICE T &shared_at(u32 address) {
 }
 
 // `bytes` is 16 or, for zeros, 0. With MAY_BE_SHORT it may lie between, and zeros fill the rest.
-// Copies are numbered from 0, in loops that unroll.
-template <int COUNT, bool MAY_BE_SHORT> struct Copies {
+// With FETCHES_LINES, L2 gets the rest of each line for later copies. They are numbered from 0, in
+// loops that unroll.
+template <int COUNT, bool MAY_BE_SHORT, bool FETCHES_LINES = false> struct Copies {
 #if __CUDA_ARCH__ >= 800
     template <bool REUSED>
     DEVICE void start(int, u32 to, const char *from, int bytes, bool is_wanted) {
-        if (!is_wanted) return;
-        if constexpr (REUSED || MAY_BE_SHORT) copy_async<REUSED>(to, from, bytes);
-        else copy_vector_async(to, from, bytes);
+        constexpr Caching CACHING = REUSED ? IN_L1 : FETCHES_LINES ? LINE_IN_L2 : IN_L2;
+        copy_async<CACHING, MAY_BE_SHORT>(to, from, bytes, is_wanted);
     }
 
     DEVICE void land() {}
@@ -33,7 +33,9 @@ template <int COUNT, bool MAY_BE_SHORT> struct Copies {
     DEVICE void start(int number, u32 to, const char *from, int bytes, bool is_wanted) {
         const int i = number % COUNT;
         land(i);
-        vectors[i] = load_leading(from, is_wanted ? bytes : 0);
+        vectors[i] = FETCHES_LINES && !REUSED && !MAY_BE_SHORT
+                         ? load_streamed((const uint4 *)from, is_wanted && bytes)
+                         : load_leading(from, is_wanted ? bytes : 0);
         places[i] = to, lengths[i] = bytes, are_held[i] = is_wanted;
     }
 

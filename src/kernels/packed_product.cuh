@@ -7,6 +7,7 @@
 //
 // Settings: those of packed.cuh, ROWS, WARPS, SPLITS, STAGES, STAGE_BYTES, FETCH_AHEAD, OCCUPANCY,
 // and the macro WGMMA_ROWS, which is ROWS or else 0 for mma.sync.
+#include "copies.cuh"
 #include "packed.cuh"
 
 constexpr int SET_THREADS = 32 * WARPS, THREADS = SET_THREADS * SPLITS;
@@ -76,7 +77,9 @@ DEVICE void publish_stage() {}
 DEVICE void settle(Sums &) {}
 
 DEVICE void round_operand(u32 (&words)[4]) {
+#if __CUDA_ARCH__ >= 800
     UNROLL for (int i = 0; i < 4 * IS_SAME<Element, float>; i++) words[i] = round_to_tf32(words[i]);
+#endif
 }
 
 DEVICE void take_step(Sums &sums, u32 (&weights)[BLOCKS][4], u32 panel, int step) {
@@ -101,14 +104,11 @@ DEVICE void multiply(Sums &sums, Fragments &weights, u32 panel, int turn) {
 
 #endif
 
-DEVICE char *in_shared(u32 address) {
-    return shared_memory() + (address - shared_address(shared_memory()));
-}
-
 // A thread's share of copying LINES lines of an array, VECTORS of each at a time. Lines past the
 // last repeat it, and vectors past the end of a line are zeros.
 template <int LINES, int VECTORS> struct Copier {
     static constexpr int AT_ONCE = THREADS / VECTORS, COUNT = (LINES + AT_ONCE - 1) / AT_ONCE;
+    typedef Copies<COUNT, false, true> Pending;
     const char *from;
     u32 offsets[COUNT];
     int room;
@@ -122,10 +122,15 @@ template <int LINES, int VECTORS> struct Copier {
             min(int(line(i)), lines - 1 - first_line) * pitch + 16 * vector();
     }
 
-    template <class To> DEVICE void copy(u32 first_byte, To place_of) const {
-        UNROLL for (int i = 0; i < COUNT; i++) if (LINES % AT_ONCE == 0 || line(i) < LINES)
-            copy_ahead_async(place_of(line(i), vector()), from + first_byte + offsets[i],
-                             int(first_byte) < room);
+    template <class To> DEVICE Pending copy(u32 first_byte, To place_of) const {
+        Pending copies;
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            if (LINES % AT_ONCE == 0 || line(i) < LINES)
+                copies.template start<false>(i, place_of(line(i), vector()),
+                                             from + first_byte + offsets[i],
+                                             int(first_byte) < room ? 16 : 0, true);
+        }
+        return copies;
     }
 };
 
@@ -137,8 +142,8 @@ template <class T> struct ScalingCopier : Copier<OUTPUTS / SCALE_RUN, STAGE_BLOC
                                 first_output / SCALE_RUN, (a.outputs + SCALE_RUN - 1) / SCALE_RUN) {
     }
 
-    DEVICE void load(u32 stage, u32 to) const {
-        this->copy(stage * STAGE_CODES / BLOCK * BLOCK_BYTES, [&](u32 run, u32 vector) {
+    DEVICE auto load(u32 stage, u32 to) const {
+        return this->copy(stage * STAGE_CODES / BLOCK * BLOCK_BYTES, [&](u32 run, u32 vector) {
             return to + run * STAGE_BLOCKS * BLOCK_BYTES + 16 * vector;
         });
     }
@@ -156,18 +161,28 @@ struct Tile {
     const ScalingCopier<Scale> scales{a, a.scales, first_output};
     const ScalingCopier<ZeroPoint> zero_points{a, a.zero_points, first_output};
 
-    DEVICE void load_left(u32 stage, u32 to) const {
-        left.copy(stage * SPLITS * 128, [&](u32 row, u32 vector) {
+    struct PendingWeight {
+        decltype(Tile::codes)::Pending codes;
+        decltype(Tile::scales)::Pending scales;
+        decltype(Tile::zero_points)::Pending zero_points;
+
+        DEVICE void land() { codes.land(), scales.land(), zero_points.land(); }
+    };
+
+    DEVICE auto load_left(u32 stage, u32 to) const {
+        return left.copy(stage * SPLITS * 128, [&](u32 row, u32 vector) {
             return to + vector / 8 * PANEL_BYTES + swizzled(row, vector);
         });
     }
 
-    DEVICE void load_weight(u32 stage, u32 to) const {
-        codes.copy(stage * CODE_VECTORS * 16, [&](u32 output, u32 vector) {
+    DEVICE PendingWeight load_weight(u32 stage, u32 to) const {
+        PendingWeight copies;
+        copies.codes = codes.copy(stage * CODE_VECTORS * 16, [&](u32 output, u32 vector) {
             return to + place_of_codes(output, 16 * vector);
         });
-        scales.load(stage, to + SCALES_START);
-        if (HAS_ZERO_POINTS) zero_points.load(stage, to + ZERO_POINTS_START);
+        copies.scales = scales.load(stage, to + SCALES_START);
+        if (HAS_ZERO_POINTS) copies.zero_points = zero_points.load(stage, to + ZERO_POINTS_START);
+        return copies;
     }
 
     DEVICE Place place(int item) const {
@@ -183,7 +198,7 @@ DEVICE void decode(const Arguments &a, Fragments &weights, u32 stage, u32 set, i
     constexpr int READ = TURN_CODES * BITS < 128 ? TURN_CODES : 128 / BITS,
                   READS = TURN_CODES / READ;
     typedef typename UnitOf<sizeof(Codes<READ>)>::Type Unit;
-    const char *const shared = in_shared(stage);
+    const char *const shared = &shared_at<char>(stage);
     const u32 first = first_own_output(), start = set * 2 * TURN_CODES;
     Unit units[READS][LANES];
     UNROLL for (int i = 0; i < READS; i++) EACH_LANE (l) units[i][l] =
@@ -231,18 +246,19 @@ DEVICE void store(const Tile &tile, const Sums &sums) {
 }
 
 // Decoding runs a turn ahead of multiplying. The block meets just after a stage's first turn has
-// started, so the tensor cores are busy while it waits and while it asks for a later stage.
+// started, so the tensor cores are busy while it waits and while it asks for a later stage. On
+// Turing it asks earlier, since the loads wait in registers and need no room until they land.
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void packed_product(const __grid_constant__ Arguments a) {
     const Tile tile{a};
     const u32 first = first_stage(), last = first + (STAGES - 1) * STAGE_BYTES, set = own_set();
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++)
-        tile.load_weight(stage, first + stage * STAGE_BYTES);
+        tile.load_weight(stage, first + stage * STAGE_BYTES).land();
     await_earlier_kernels();
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++) {
-        tile.load_left(stage, first + stage * STAGE_BYTES);
+        tile.load_left(stage, first + stage * STAGE_BYTES).land();
         commit_copies();
     }
     await_copies<STAGES - 2>();
@@ -256,15 +272,22 @@ __launch_bounds__(THREADS, OCCUPANCY) void packed_product(const __grid_constant_
     u32 ready = first, spent = last;
 #pragma unroll 1
     for (int stage = 0; stage < a.stage_count; stage++) {
+        Tile::PendingWeight weight;
+        decltype(tile.left)::Pending left;
+        const auto load = [&] {
+            weight = tile.load_weight(stage + STAGES - 1, spent);
+            left = tile.load_left(stage + STAGES - 1, spent);
+        };
+        if (!HAS_COPY_ASYNC) load();
         multiply(sums, even, ready + set * PANEL_BYTES, 0);
         await_copies<STAGES - 3>();
         publish_stage();
         __syncthreads();
         decode(a, odd, ready, set, 1);
-        tile.load_weight(stage + STAGES - 1, spent);
-        tile.load_left(stage + STAGES - 1, spent);
+        if (HAS_COPY_ASYNC) load();
         commit_copies();
         multiply(sums, odd, ready + set * PANEL_BYTES, 1);
+        weight.land(), left.land();
         spent = ready;
         ready = ready == last ? first : ready + STAGE_BYTES;
         decode(a, even, ready, set, 0);

@@ -59,11 +59,16 @@ template <int COUNT> DEVICE void take_registers() {
 
 DEVICE void synchronize_warp() { __syncwarp(); }
 
-// Has an address in device memory computed by here, and not where it is first used.
+// Has an address computed by here, and not where it is first used or at each use.
 template <class T> DEVICE T *settled(T *pointer) {
     asm volatile("" : "+l"(pointer));
     __builtin_assume(__isGlobal(pointer));
     return pointer;
+}
+
+DEVICE u32 settled(u32 number) {
+    asm volatile("" : "+r"(number));
+    return number;
 }
 
 // Whether the caller is the last of `count` to arrive at a counter that starts at 0. If so, it sees
@@ -186,6 +191,9 @@ DEVICE uint4 load_streamed(const uint4 *from, bool exists) {
     return v;
 }
 
+// Where a copy leaves what it has read. With the last, L2 also fetches the rest of the line.
+enum Caching { IN_L2, IN_L1, LINE_IN_L2 };
+
 DEVICE void prefetch_to_l2(const void *line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
@@ -252,33 +260,23 @@ DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row) {
 
 SHALLOW_MMA(bf16, "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32")
 
-// Starts to copy `bytes` (0 to 16) and fills the rest of 16 with zeros. Both addresses are aligned
-// to 16. With REUSED, the data stays in L1.
-template <bool REUSED> DEVICE void copy_async(u32 to, const void *from, u32 bytes) {
-    if constexpr (REUSED)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(bytes)
-                     : "memory");
-    else
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(bytes)
-                     : "memory");
-}
+#define COPY_ASYNC(cache, size)                                                                    \
+    asm volatile(                                                                                  \
+        "{ .reg .pred absent, wanted; setp.eq.b32 absent, %2, 0; setp.ne.b32 wanted, %3, 0;"       \
+        "@wanted cp.async." cache " [%0], [%1], 16, " size "; }" ::"r"(to),                        \
+        "l"(from), "r"(bytes), "r"(int(is_wanted))                                                 \
+        : "memory")
 
-// The same for all 16 or none, in fewer instructions.
-DEVICE void copy_vector_async(u32 to, const void *from, bool exists) {
-    asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
-                 "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to),
-                 "l"(from), "r"(int(exists))
-                 : "memory");
-}
-
-// The same, and L2 fetches the rest of the line, which a later copy will want.
-DEVICE void copy_ahead_async(u32 to, const void *from, bool exists) {
-    asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
-                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
-                 "l"(from), "r"(int(exists))
-                 : "memory");
+// Starts to copy `bytes` and fills the rest of 16 with zeros. They are all or none, unless it
+// MAY_BE_SHORT. Both addresses are aligned to 16. With a branch in place of `is_wanted`, the
+// compiler would work out each copy's addresses from the start.
+template <Caching CACHING, bool MAY_BE_SHORT>
+DEVICE void copy_async(u32 to, const void *from, u32 bytes, bool is_wanted) {
+    if constexpr (MAY_BE_SHORT && CACHING == IN_L1) COPY_ASYNC("ca.shared.global", "%2");
+    else if constexpr (MAY_BE_SHORT) COPY_ASYNC("cg.shared.global", "%2");
+    else if constexpr (CACHING == IN_L1) COPY_ASYNC("ca.shared.global", "absent");
+    else if constexpr (CACHING == IN_L2) COPY_ASYNC("cg.shared.global", "absent");
+    else COPY_ASYNC("cg.shared.global.L2::128B", "absent");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -152,10 +152,13 @@ static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choi
     if (!fi__as_decoder(l, anchor, &t.decoder) || fi__most(fi__dim(anchor, 1)) >= 1 << 30) return;
     /* wgmma would truncate a left operand of float32. */
     bool allows_tf32 = !uses_wgmma && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
-    if (!fi__is_half(t.decoder.type) && !allows_tf32) return;
+    if ((!fi__is_half(t.decoder.type) && !allows_tf32) || !fi__has_mma_for(l->card, t.decoder.type))
+        return;
     for (const fi__packed_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
-        /* Beside so many sums, mma.sync leaves registers only for the shortest way to decode. */
-        if (!uses_wgmma && v->rows * v->lanes > 256 && !fi__decodes_in_pairs(&t.decoder)) continue;
+        /* Beside so many sums, mma.sync leaves registers only for the shortest way to decode, and
+           none for Turing's copies. */
+        bool is_lean = fi__decodes_in_pairs(&t.decoder) && l->card->features & FI__HAS_MMA;
+        if (!uses_wgmma && v->rows * v->lanes > 256 && !is_lean) continue;
         if (v->uses_wgmma != uses_wgmma || !fi__fit_packed_tile(l->card, v, &t)) continue;
         fi__propose(l, choices, v->name, fi__packed_microseconds(l->card, anchor, &t),
                     fi__build_packed, v)

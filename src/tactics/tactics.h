@@ -79,7 +79,7 @@ FI__LIB fi__launches fi__lower(fi__lowering *l);
 /* ---- For proposing. From here on, each file calls only those above it. ---- */
 
 static inline unsigned fi__usable_features(const fi__lowering *l) {
-    return l->card->features & ~(l->job->options->portable ? (unsigned)FI__ONE_ARCHITECTURE : 0);
+    return l->card->features & ~(l->job->options->portable ? (unsigned)FI__NOT_PORTABLE : 0);
 }
 
 /* `name` starts with the tactic's family. The result is valid until the next is proposed. */
@@ -154,6 +154,11 @@ FI__LIB const fi__memref *fi__arrival_counters(fi__lowering *l);
 FI__LIB void fi__place_extremes(fi__lowering *l);
 /* Moves to a table what varies in the launches that can read one, and puts its writers first. */
 FI__LIB void fi__pass_through_table(fi__lowering *l);
+
+/* ---- prefetch.c ---- */
+
+/* Gives each launch that has a `next_weight_at` the weight to bring, where that helps. */
+FI__LIB void fi__prefetch_weights(fi__lowering *l);
 
 /* ---- taps.c ---- */
 

@@ -65,11 +65,18 @@ bool fi__suits_tensor_cores(const fi__lowering *l, fi__value anchor) {
            !fi__is_exact_float(l, anchor);
 }
 
+static bool fi__is_batched_matmul(fi__value anchor) {
+    return anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
+}
+
 static bool fi__suits_tiles(fi__value anchor, const fi__conv_rule *rule) {
     bool is_depthwise = rule->groups > 1 && fi__is_unit(anchor->inputs[1], 1);
-    bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
-    return !anchor->is_weight && !rule->transposed && !is_depthwise && !is_batched &&
-           rule->groups <= FI__MOST_GROUPS && fi__is_fixed(fi__count(anchor->inputs[1]));
+    bool is_batched = fi__is_batched_matmul(anchor);
+    const fi__shape *filter = &anchor->inputs[1]->shape;
+    /* A left operand that is a weight would be held once for each image. */
+    return !anchor->is_weight && !rule->transposed && !is_depthwise &&
+           !(is_batched && anchor->inputs[0]->is_weight) && rule->groups <= FI__MOST_GROUPS &&
+           fi__is_fixed(fi__span(filter, is_batched, filter->rank));
 }
 
 /* The kernels count pixels, tiles and depth in 32 bits. */
@@ -91,7 +98,10 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
     if (!fi__suits_tiles(anchor, rule)) return false;
     conv->x = is_conv ? anchor->inputs[0] : fi__swap_axes(l->g, anchor->inputs[0], 1, 2);
-    conv->filter = is_conv ? anchor->inputs[1] : fi__swap_axes(l->g, anchor->inputs[1], 0, 2);
+    conv->is_batched = fi__is_batched_matmul(anchor);
+    conv->filter =
+        conv->is_batched ? fi__fixed_slice(l->g, anchor->inputs[1], 0, 0, 1) : anchor->inputs[1];
+    if (!is_conv) conv->filter = fi__swap_axes(l->g, conv->filter, 0, 2);
     conv->groups = rule->groups;
     conv->type = fi__matrix_type(l, anchor);
     conv->filter_type = fi__right_type(l, anchor);
@@ -141,12 +151,18 @@ static bool fi__is_channels_aligned(const fi__memref *memref, fi__value x) {
     return fi__is_vector_aligned(memref->offset, memref->type);
 }
 
+/* Where it lies, or else a copy. */
+static fi__memref fi__with_aligned_channels(fi__lowering *l, fi__value x, fi_type type) {
+    fi__memref alias;
+    bool suits = fi__find_alias(&l->memrefs, x, &alias) && alias.type == type &&
+                 fi__is_channels_aligned(&alias, x);
+    return suits ? alias : fi__materialize(l, x, type, 1);
+}
+
 fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv) {
     fi__value x = conv->x;
     fi__planar_input input = FI__ZERO;
-    if (!fi__find_alias(&l->memrefs, x, &input.memref) || input.memref.type != conv->type ||
-        !fi__is_channels_aligned(&input.memref, x))
-        input.memref = fi__materialize(l, x, conv->type, 1);
+    input.memref = fi__with_aligned_channels(l, x, conv->type);
     /* An axis of size 1 has no stride of its own, but TMA wants a sensible one. */
     int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
     fi__size sizes[] = {conv->input[0], conv->input[1], conv->batch};
@@ -168,6 +184,7 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
 double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
     double filter_bytes = (double)fi__guess(fi__bytes(conv->filter)),
            input_bytes = (double)fi__guess(fi__bytes(conv->x));
+    if (conv->is_batched) filter_bytes *= (double)fi__guess(conv->batch);
     return (conv->filter->is_weight ? 0 : fi__streaming_microseconds(l->card, 4 * filter_bytes)) +
            (conv->is_volume ? fi__streaming_microseconds(l->card, input_bytes) : 0);
 }
@@ -254,6 +271,19 @@ fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const
     return d;
 }
 
+/* How many turns the epilogue's loads are ahead, and how many of those start before the main loop.
+ */
+static void fi__set_fetches(fi__kernel_desc *desc, const fi__tile *tile) {
+    const fi__program *p = desc->program;
+    int pixels = tile->warp_rows / 8, turns = pixels * tile->warp_columns / (4 * p->lanes);
+    int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
+    int spare = fi__spare_registers(tile) - fi__library_registers(p);
+    int ahead = FI__MIN(FI__MAX((spare + tile->loop_registers) * pixels / registers, 1), turns);
+    int early = FI__MIN(FI__MAX(spare * pixels / registers, 0), ahead);
+    fi__set(desc, "FETCH_AHEAD", ahead);
+    fi__set(desc, "FETCH_EARLY", tile->loop_registers ? early : ahead);
+}
+
 fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                                const fi__tile *tile, const char *name) {
     fi__value anchor = group->anchor;
@@ -267,7 +297,8 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
         fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
     bool is_conv = anchor->primitive == FI__CONV;
-    if (is_conv) place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
+    if (is_conv || conv->is_batched)
+        place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
     if (conv->is_volume) place.at[0] = fi__divide(p, place.at[0], fi__dim(anchor, 2), &place.at[2]);
     place.at[2 + conv->is_volume] =
         fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
@@ -280,15 +311,7 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
                     conv->is_padded ? fi__recompute_if_nan(&desc, anchor, &place, sum) : sum);
     fi__store_group(l, p, group, &anchor->shape, &place, NULL);
 
-    int pixels = tile->warp_rows / 8;
-    int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
-    int ahead =
-        FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
-    fi__set(&desc, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
-    /* Turing's copies wait in registers, which leaves none for a quantized layer's scales. */
-    fi__set(&desc, "FETCHES_LATE",
-            !(l->card->features & FI__HAS_MMA) && fi__has_byte_operands(anchor) &&
-                fi__spare_registers(tile) < registers);
+    fi__set_fetches(&desc, tile);
     fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&desc, "IS_PADDED", conv->is_padded);
     fi__set(&desc, "HAS_GROUPS", conv->groups > 1);
@@ -299,7 +322,17 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     return desc;
 }
 
+/* One that is only repeated is copied once at most. */
+static fi__memref fi__batch_of_filters(fi__lowering *l, fi__value matrices, fi_type type) {
+    if (matrices->primitive != FI__VIEW || matrices->as.view.step[0])
+        return fi__with_aligned_channels(l, matrices, type);
+    fi__memref first = fi__plain_weight(l, fi__fixed_slice(l->g, matrices, 0, 0, 1), type);
+    first.strides[0] = fi__fixed(0);
+    return first;
+}
+
 fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv) {
+    if (conv->is_batched) return fi__batch_of_filters(l, anchor->inputs[1], conv->filter_type);
     fi__size channels = fi__fixed(conv->tap_bytes / (int64_t)fi_type_size(conv->type));
     fi__value matrix = anchor->primitive == FI__CONV
                            ? fi__filter_as_matrix(l->g, conv->filter, channels)

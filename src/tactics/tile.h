@@ -21,7 +21,8 @@ typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type, filter_type;
     bool is_volume;
-    bool is_padded; /* the filter holds zeros that are no terms of the sums */
+    bool is_batched; /* a matmul with a right operand for each image; `filter` is the first */
+    bool is_padded;  /* the filter holds zeros that are no terms of the sums */
     fi__size batch, pixels, input[2], result[2], pad[2];
     int64_t groups, outputs, taps[2], stride[2], dilation[2];
     int64_t all_taps;
@@ -70,7 +71,8 @@ typedef struct fi__tile {
     int rows, columns; /* pixels and channels of a block */
     int warp_rows, warp_columns;
     int threads, occupancy;
-    int sum_registers;
+    int sum_registers;  /* with all else that the main loop needs */
+    int loop_registers; /* of those, what the epilogue may have once that is over */
 } fi__tile;
 
 FI__LIB int fi__spare_registers(const fi__tile *tile);
@@ -98,5 +100,27 @@ FI__LIB void fi__pass_tile_order(fi__kernel_desc *desc, fi__size filter, fi__siz
 FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv *conv,
                            const fi__tile *tile, const fi__memref *filter, fi__size pixel_tiles,
                            fi__size keeps_filter);
+
+/* ---- tile_maps.c ---- */
+
+enum { FI__LARGEST_BOX = 256, FI__LONGEST_TMA_ROW = 128 /* bytes that it can swizzle */ };
+
+/* What TMA brings for one stage. */
+typedef struct fi__tile_box {
+    bool has_halo;
+    int64_t pixels[2]; /* without a halo, the first is all of them */
+    int row_bytes;
+    int64_t taps;
+    int columns, lanes;
+} fi__tile_box;
+
+/* Whether its im2col mode can load the windows. */
+FI__LIB bool fi__can_gather_taps(const fi__planar_conv *conv);
+/* The fields `input` and `filter_map`, which must be the first. */
+FI__LIB void fi__pass_tile_maps(fi__kernel_desc *desc, const fi__planar_input *input,
+                                const fi__memref *filter);
+FI__LIB void fi__add_tile_maps(fi__lowering *l, fi__launch *launch, const fi__planar_conv *conv,
+                               const fi__planar_input *input, const fi__memref *filter,
+                               const fi__tile_box *stage);
 
 #endif

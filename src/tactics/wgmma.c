@@ -12,8 +12,7 @@
 
 enum {
     FI__RESERVED_BYTES = 2048, /* to align the stages, and for their barriers */
-    FI__MOST_UNROLLED_PRODUCTS = 100,
-    FI__LARGEST_BOX = 256
+    FI__MOST_UNROLLED_PRODUCTS = 100
 };
 
 typedef struct fi__wgmma_form {
@@ -59,25 +58,8 @@ static int fi__cluster_size(const fi__wgmma_form *f) { return f->multicast * f->
 
 static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
     int rows = fi__wgmma_rows(f), threads = 128 * f->groups + 64, sums = f->blocks * f->columns / 2;
-    fi__tile tile = {rows, f->columns, 16 * f->blocks, f->columns, threads, f->occupancy, sums};
+    fi__tile tile = {rows, f->columns, 16 * f->blocks, f->columns, threads, f->occupancy, sums, 0};
     return tile;
-}
-
-/* The last window's corner, from the input's last pixel. */
-static fi__size fi__last_corner(const fi__planar_conv *conv, int i) {
-    fi__size last_start = fi__size_times(fi__size_plus(conv->result[i], -1), conv->stride[i]);
-    return fi__size_sub(fi__size_sub(last_start, conv->pad[i]), fi__size_plus(conv->input[i], -1));
-}
-
-/* Whether TMA's im2col mode can load the windows. */
-static bool fi__can_gather_taps(const fi__planar_conv *conv) {
-    for (int i = 0; i < 2; i++) {
-        fi__size last = fi__last_corner(conv, i);
-        if (conv->stride[i] > 8 || (conv->taps[i] - 1) * conv->dilation[i] >= 256 ||
-            fi__most(conv->pad[i]) > 128 || fi__least(last) < -128 || fi__most(last) >= 128)
-            return false;
-    }
-    return true;
 }
 
 /* Cuts the result into tiles. False if TMA cannot load their halos, or they are too many. */
@@ -239,54 +221,6 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
 
 /* ---- The launch ---- */
 
-/* Channels, width, height and batch. */
-static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__planar_input *input,
-                                    const fi__wgmma_variant *v) {
-    const fi__wgmma_form *f = v->form;
-    fi__tensor_map whole = FI__ZERO, *map = &whole;
-    map->rank = 4;
-    map->type = conv->type;
-    map->gathers_taps = !f->has_halo;
-    map->sizes[0] = fi__fixed(conv->groups * conv->channels);
-    map->sizes[3] = conv->batch;
-    map->box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
-    map->box[3] = map->steps[0] = map->steps[3] = 1;
-    for (int i = 0; i < 3; i++) map->strides[i] = input->stride_bytes[i];
-    for (int i = 0; i < 2; i++) {
-        map->sizes[1 + i] = conv->input[i];
-        map->box[1 + i] = (uint32_t)(f->has_halo ? v->box[i] : fi__wgmma_rows(f));
-        map->steps[1 + i] = (uint32_t)conv->stride[i];
-        map->first_corner[i] = fi__size_times(conv->pad[i], -1);
-        map->last_corner[i] = fi__last_corner(conv, i);
-    }
-    return whole;
-}
-
-/* Channels; then the outputs as three axes, whose order deals them to the columns; and taps. One
-   copy so brings a whole stage. Each takes about 0.1 us to issue, however small it is. */
-static fi__tensor_map fi__map_filter(const fi__planar_conv *conv, const fi__memref *filter,
-                                     const fi__wgmma_variant *v, int64_t lanes) {
-    const int64_t size = (int64_t)fi_type_size(conv->type);
-    const int64_t run = lanes > 2 ? 4 * lanes : 1, dealt = lanes > 2 ? lanes / 2 : 1;
-    const int64_t sizes[] = {conv->tap_bytes / size, run / dealt, dealt,
-                             fi__ceil_div(conv->outputs, run), conv->all_taps};
-    const int64_t box[] = {v->form->row_bytes / size, run / dealt, dealt, v->form->columns / run,
-                           v->stage_taps};
-    const fi__size pitch = fi__filter_pitch(filter);
-    const fi__size strides[] = {fi__size_times(pitch, dealt), pitch, fi__size_times(pitch, run),
-                                conv->all_taps > 1 ? fi__fixed(conv->tap_bytes) : pitch};
-    fi__tensor_map map = FI__ZERO;
-    map.type = conv->type;
-    map.rank = FI__COUNT(sizes);
-    for (int i = 0; i < map.rank; i++) {
-        map.sizes[i] = fi__fixed(sizes[i]);
-        map.box[i] = (uint32_t)box[i];
-        map.steps[i] = 1;
-        if (i) map.strides[i - 1] = strides[i - 1];
-    }
-    return map;
-}
-
 /* Returns the bytes that they take. */
 static fi__size fi__pass_rings(fi__kernel_desc *d, const fi__wgmma_variant *v) {
     fi__size pixel_stages = fi__grid_figure_of(v, FI__PIXEL_STAGES, 1, FI__MOST_STAGES),
@@ -328,8 +262,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "DILATION_X", conv.dilation[0]);
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
     fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
-    fi__pass_tensor_map(&d, "input", &input.memref);
-    fi__pass_tensor_map(&d, "filter_map", &filter);
+    fi__pass_tile_maps(&d, &input, &filter);
     fi__pass_fixed(&d, "chunks", v->chunks);
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
@@ -355,8 +288,10 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     launch->threads[0] = fi__fixed(tile.threads);
     launch->cluster = fi__cluster_size(f);
     fi__spread_blocks(l, launch, fi__size_plus(data_bytes, FI__RESERVED_BYTES));
-    FI__PUSH(l->job, launch->maps, fi__map_input(&conv, &input, v));
-    FI__PUSH(l->job, launch->maps, fi__map_filter(&conv, &filter, v, d.program->lanes));
+    const fi__tile_box stage = {f->has_halo,  {f->has_halo ? v->box[0] : tile.rows, v->box[1]},
+                                f->row_bytes, v->stage_taps,
+                                f->columns,   d.program->lanes};
+    fi__add_tile_maps(l, launch, &conv, &input, &filter, &stage);
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
 }
 
@@ -447,7 +382,7 @@ static void fi__list_wgmma_forms(void) {
         form.occupancy = fi__wgmma_shapes[at][2];
         for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++) {
             form.columns = fi__wgmma_widths[width];
-            for (form.row_bytes = 32; form.row_bytes <= 128; form.row_bytes *= 2) {
+            for (form.row_bytes = 32; form.row_bytes <= FI__LONGEST_TMA_ROW; form.row_bytes *= 2) {
                 fi__list_wgmma_form(form, false);
                 fi__list_wgmma_form(form, true);
             }
@@ -480,7 +415,8 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
-    if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv))
+    if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv) ||
+        conv.is_batched)
         return;
     fi__call_once(&once, fi__list_wgmma_forms);
     /* Plain numbers, so that hundreds of candidates make no formulas. */

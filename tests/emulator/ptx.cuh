@@ -41,6 +41,7 @@ DEVICE void admit_later_kernel() {}
 DEVICE void await_earlier_kernels(bool = true) {}
 
 template <class T> DEVICE T *settled(T *pointer) { return pointer; }
+DEVICE u32 settled(u32 number) { return number; }
 
 DEVICE bool arrives_last(u32 *counter, u32 count) {
     const u32 earlier = *counter;
@@ -84,6 +85,7 @@ DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
 DEVICE uint4 load_streamed(const uint4 *from, bool exists) { return exists ? *from : uint4{}; }
+enum Caching { IN_L2, IN_L1, LINE_IN_L2 };
 // It reads, so that the sanitizer checks the address.
 DEVICE void prefetch_to_l2(const void *line) { (void)*(const volatile char *)line; }
 
@@ -119,20 +121,14 @@ DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row) {
 
 SHALLOW_MMA(bf16, BF16)
 
-template <bool REUSED> DEVICE void copy_async(u32 to, const void *from, u32 bytes) {
-    if (bytes > 16 || u64(from) % 16)
+template <Caching, bool MAY_BE_SHORT>
+DEVICE void copy_async(u32 to, const void *from, u32 bytes, bool is_wanted) {
+    if (!is_wanted) return;
+    if (bytes > 16 || (!MAY_BE_SHORT && bytes % 16) || u64(from) % 16)
         emulator::fault("misaligned or oversized copy of %u bytes from %p", bytes, from);
     char data[16] = {};
     if (bytes) memcpy(data, from, bytes);
     emulator::copy_async(to, data);
-}
-
-DEVICE void copy_vector_async(u32 to, const void *from, bool exists) {
-    copy_async<false>(to, from, exists ? 16 : 0);
-}
-
-DEVICE void copy_ahead_async(u32 to, const void *from, bool exists) {
-    copy_vector_async(to, from, exists);
 }
 
 DEVICE void commit_copies() { emulator::commit_copies(); }

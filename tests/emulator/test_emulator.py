@@ -47,11 +47,11 @@ REVERSALS = {
         u32 word = shared[63 - t]; [[__syncthreads();]]
         shared[t] = 0; data[t] = word;""",
     "wait": """
-        if (t < 16) copy_async<false>(shared_address(shared + 4 * t), data + 4 * t, 16);
+        if (t < 16) copy_async<IN_L2, true>(shared_address(shared + 4 * t), data + 4 * t, 16, true);
         commit_copies(); [[await_copies<0>();]] __syncthreads();
         data[t] = shared[63 - t];""",
     "commit": """
-        if (t < 16) copy_async<true>(shared_address(shared + 4 * t), data + 4 * t, 16);
+        if (t < 16) copy_async<IN_L1, true>(shared_address(shared + 4 * t), data + 4 * t, 16, true);
         commit_copies(); [[commit_copies();]] await_copies<1>(); __syncthreads();
         data[t] = shared[63 - t];""",
 }
@@ -78,9 +78,18 @@ FAULTS = {
     ),
     "misaligned load": ("*(uint4 *)shared = *(const uint4 *)(data + 1);", "misaligned"),
     "misaligned store": ("*(uint2 *)(shared + 1) = uint2{t, t};", "misaligned"),
-    "misaligned copy": ("copy_async<true>(shared_address(shared), data + 1, 16);", "misaligned"),
-    "copy from beyond": ("copy_async<true>(shared_address(shared), data + 64, 4);", "overflow"),
-    "copy to beyond": ("copy_async<true>(shared_address(shared + 64), data, 0);", "overruns"),
+    "misaligned copy": (
+        "copy_async<IN_L1, true>(shared_address(shared), data + 1, 16, true);",
+        "misaligned",
+    ),
+    "copy from beyond": (
+        "copy_async<IN_L1, true>(shared_address(shared), data + 64, 4, true);",
+        "overflow",
+    ),
+    "copy to beyond": (
+        "copy_async<IN_L1, true>(shared_address(shared + 64), data, 0, true);",
+        "overruns",
+    ),
     "misaligned matrix": ("u32 m[4]; load_matrices(m, shared_address(shared + 2));", "misaligned"),
     "divergent shuffle": ("if (t % 2) __shfl_sync(~0u, t, 1); __syncthreads();", "diverges"),
 }
@@ -124,7 +133,7 @@ def test_shuffles_and_early_return(gpu, launch):
 
 def test_short_copy_is_filled_with_zeros(gpu, launch):
     body = """
-        if (t < 16) copy_async<false>(shared_address(shared + 4 * t), data + 4 * t, t % 5 * 4);
+        copy_async<IN_L2, true>(shared_address(shared + 4 * t), data + 4 * t, t % 5 * 4, t < 16);
         commit_copies(); await_copies<0>(); __syncthreads();
         data[t] = shared[t];"""
     assert_close(launch(gpu, body), WORDS * (WORDS % 4 < WORDS % 64 // 4 % 5))

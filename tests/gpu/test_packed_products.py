@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from byte_products import Products, as_architecture, check_forced
+from gpu.test_tiles import running_as
 from harness import assert_l2, real_gpu
 from held_state import outcomes_of
 from many_shapes import assert_right_in_a_row, feeds_at
@@ -64,6 +65,11 @@ def test_mma(gpu, precision, round_):
 
 
 @pytest.mark.parametrize("round_", ROUNDS)
+def test_mma_on_turing(gpu, round_):
+    check_family(running_as(gpu, "sm_75"), "packed.mma", 70, "--fp16", round_)
+
+
+@pytest.mark.parametrize("round_", ROUNDS)
 @pytest.mark.parametrize("precision", PRECISIONS[:2])
 def test_wgmma(gpu, precision, round_):
     turn = 2 * round_ + PRECISIONS.index(precision)
@@ -99,8 +105,6 @@ def test_a_tied_decoder_holds_its_codes_once_for_prompts_and_steps(gpu, cpu, tmp
     *actual, held = outcomes_of(gpu, model, [*calls, ("memory_held",)])
     for [ours], [expected] in zip(actual, outcomes_of(cpu, model, calls), strict=True):
         assert_l2(ours, expected, 5e-3)
-    if gpu.architecture == "sm_75":
-        pytest.skip("needs a GPU with packed.mma: unpacking reads a second copy of the scales")
     tables = 2 * weights.bytes_of("cos_cache")
     assert held.weight_bytes - tables <= 1.1 * (sum(map(weights.bytes_of, weights.shapes)) - tables)
 

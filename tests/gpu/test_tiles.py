@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from byte_products import as_architecture
 from gpu.test_convolution import (
     DENSE,
     PADDED,
@@ -85,6 +86,63 @@ DEEP = [square("small-image", 1, 264, 40, 3, 3), square("few-rows", 1, 2100, 72,
 )
 def test_split_k(gpu, cpu, architecture, family, precision, ending):
     check_variants(running_as(gpu, architecture), cpu, family, precision, DEEP, ending)
+
+
+def test_tma(gpu, cpu):
+    if gpu.is_real and int(gpu.architecture.removeprefix("sm_")) < 90:
+        pytest.skip("needs a GPU with TMA")
+    if not gpu.is_real:
+        gpu = as_architecture(gpu, "sm_90")
+    gpu, strided = running_as(gpu, "sm_120"), square("strided", 2, 44, 24, 11, 3, 2)
+    check_variants(gpu, cpu, "mma.halo", "fp16", WITH_HALO[::3], "tma")
+    check_variants(gpu, cpu, "mma", "tf32", [strided, DEEP[1]], "tma")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tactic", "taps"),
+    [
+        ("", "mma.64x64.persistent", 1),
+        ("sm_75", "mma.halo.128x32x32.persistent", 3),
+        ("sm_120", "mma.halo.128x32x32.tma", 3),
+    ],
+)
+def test_a_block_takes_tile_after_tile(gpu, architecture, tactic, taps):
+    """Small images make many tiles out of little work. The depth is no multiple of the stages."""
+    if architecture == "sm_120":
+        gpu = as_architecture(gpu, "sm_90", "sm_100", "sm_120")
+    gpu, random, model = running_as(gpu, architecture), np.random.default_rng(0), Model()
+    images = (3000 if gpu.is_real else 20) * (3 if taps == 1 else 1)
+    x = model.input(random.standard_normal((images, 72 if taps == 1 else 24, 3, 4), np.float32))
+    weights = random.standard_normal((40, 72 if taps == 1 else 24, taps, taps), np.float32)
+    model.output(model.node("Conv", x, weights, pads=[taps // 2] * 4))
+    flags = "--fp16", f"--tactic={tactic}"
+    assert tactic in [launch["tactic"] for launch in gpu.inspect(model, *flags)]
+    assert_l2(gpu.run(model, *flags), oracle(model), PRECISIONS["fp16"][1])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tactic", "precision"),
+    [("", "mma.32x32", "fp16"), ("sm_75", "fma.64x32", "bf16")],
+)
+def test_batched_products(gpu, architecture, tactic, precision):
+    """Right operands: by rows, by columns, a weight, and one for all the left's transposes."""
+    gpu, random, model = running_as(gpu, architecture), np.random.default_rng(0), Model()
+
+    def numbers(*shape):
+        return random.standard_normal(shape, np.float32)
+
+    def turned(*shape):
+        return model.node("Transpose", model.input(numbers(*shape)), perm=[0, 2, 1])
+
+    left = model.input(numbers(3, 70, 44))
+    for right in (model.input(numbers(3, 44, 36)), turned(3, 36, 44), numbers(3, 44, 36)):
+        model.output(model.node("Add", model.node("MatMul", left, right), numbers(3, 1, 36)))
+    shared = model.node("Expand", model.input(numbers(44, 36)), [3, 44, 36])
+    model.output(model.node("MatMul", turned(3, 44, 70), shared))
+    flags, tolerance = PRECISIONS[precision]
+    flags = *flags, f"--tactic={tactic}"
+    assert [launch["tactic"] for launch in gpu.inspect(model, *flags)].count(tactic) == 4
+    assert_l2(gpu.run(model, *flags), oracle(model), tolerance)
 
 
 @pytest.mark.parametrize("family", ["mma", "fma"])
