@@ -63,7 +63,7 @@ static fi__tile fi__mma_tile(const fi__card *card, const fi__mma_variant *v) {
     int loader = v->manner->uses_tma ? 8 : f->has_halo ? pixels + 8 : 4 * pixels;
     int loop = fragments + extras[v->arithmetic] + (card->features & FI__HAS_MMA ? 0 : 4 * copies);
     /* A persistent block keeps its loader through the epilogue. */
-    int kept = v->manner->is_persistent ? loader + 16 : 0;
+    int kept = v->manner->is_persistent ? loader + (v->manner->uses_tma ? 16 : 28) : 0;
     if (!kept) loop += loader;
     fi__tile tile = {f->rows,
                      f->columns,
