@@ -1,4 +1,4 @@
-"""Prints the tuner's time and the cost model's guess for each tactic, on a transformer's layers."""
+"""Prints the tuner's time and the cost model's guess for each tactic, on a few large layers."""
 
 import argparse
 import os
@@ -49,12 +49,26 @@ def block(
     return Layer(name, nodes, {"x": (batch, tokens, width)}, weights)
 
 
+def convolutions(name: str, batch: int, side: int, *layers: tuple[int, int]) -> Layer:
+    """Each layer has a number of outputs, and a side of its filter."""
+    nodes, inputs = "", 64
+    weights: dict[str, tuple[int, ...]] = {}
+    for i, (outputs, taps) in enumerate(layers):
+        nodes += f"s{i} = Conv <pads = {[taps // 2] * 4}> (x{i}, w{i}, b{i}) x{i + 1} = Relu(s{i}) "
+        weights |= {f"w{i}": (outputs, inputs, taps, taps), f"b{i}": (outputs,)}
+        inputs = outputs
+    nodes += f"y = GlobalAveragePool(x{len(layers)})"
+    return Layer(name, nodes, {"x0": (batch, 64, side, side)}, weights)
+
+
 BLOCKS = [
     block("vision", 16, 257, 12, 64),
     block("speech", 4, 1500, 16, 64),
     block("small", 32, 384, 12, 32),
     block("prompt", 1, 2048, 16, 128),
     block("int8", 32, 197, 12, 64, in_bytes=True),
+    convolutions("picture", 1, 400, (192, 1), (64, 3), (128, 3), (128, 3), (8, 1)),
+    convolutions("bottleneck", 32, 14, (1024, 1), (256, 1), (256, 3), (1024, 1), (8, 1)),
 ]
 
 

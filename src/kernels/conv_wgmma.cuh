@@ -10,15 +10,19 @@
 // then crosses L2 once rather than once for each tap. Otherwise TMA's im2col gathers each tap's
 // pixels, which also serves strides, and images too small to fill rectangular tiles.
 //
-// Blocks that take only one tile may form clusters. With multicast, SHARERS of them have
-// neighbouring tiles of one slice, and they take turns to load the filter for all. With split-K,
-// SPLITS of them divide one tile's chunks, and add up their sums through shared memory.
+// With REALLOCATES, the loading warps are half of a warpgroup, which gives most of its registers to
+// the others. There may then be two TEAMS of GROUPS warpgroups, which take alternate tiles and
+// turns at the tensor cores (ping-pong), so that one's epilogue runs during the other's main loop.
 //
-// Settings: SHARERS, SPLITS, HALO, IS_LINE, GROUPS, BLOCKS, TILE_N, ROW_BYTES, LAST_STEPS, TAPS_X,
-// TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY; and as macros, WGMMA_COLUMNS, WGMMA_SUMS,
-// HAS_INTEGERS and HAS_FP8.
+// Blocks may form clusters. With multicast, SHARERS of them have
+// neighbouring tiles of one slice, and they take turns to load the filter for all. With split-K,
+// SPLITS of them divide their only tile's chunks, and add up their sums through shared memory.
+//
+// Settings: SHARERS, SPLITS, HALO, IS_LINE, REALLOCATES, TEAMS, GROUPS, BLOCKS, TILE_N, ROW_BYTES,
+// LAST_STEPS, TAPS_X, TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY; and as macros,
+// WGMMA_COLUMNS, WGMMA_SUMS, HAS_INTEGERS and HAS_FP8.
 #include "conv_tile.cuh"
-#include "hopper.cuh"
+#include "pipeline.cuh"
 
 #if HAS_INTEGERS
 DEFINE_INTEGER_WGMMA(WGMMA_COLUMNS, WGMMA_SUMS)
@@ -28,7 +32,8 @@ DEFINE_FP8_WGMMA(WGMMA_COLUMNS, WGMMA_SUMS)
 DEFINE_WGMMA(WGMMA_COLUMNS, WGMMA_SUMS)
 #endif
 
-constexpr int TILE_M = 64 * BLOCKS * GROUPS, THREADS = 128 * GROUPS + 64;
+constexpr int TILE_M = 64 * BLOCKS * GROUPS, CONSUMERS = TEAMS * GROUPS;
+constexpr int FIRST_LOADER = 128 * CONSUMERS, THREADS = FIRST_LOADER + (REALLOCATES ? 128 : 64);
 constexpr int CLUSTER = SHARERS * SPLITS;
 constexpr int STEPS = ROW_BYTES / STEP_BYTES, TAP_GROUPS = TAPS / STAGE_TAPS;
 
@@ -62,27 +67,12 @@ DEVICE int end_chunk(const Arguments &a) {
     return SPLITS > 1 ? first_chunk(a, own_rank() + 1) : a.chunks;
 }
 
-#define EACH_TILE(number)                                                                          \
-    for (int number = blockIdx.x / CLUSTER; number < a.tiles; number += gridDim.x / CLUSTER)
+// Of the block's tiles, every `step`-th from `first` on.
+#define SOME_TILES(number, first, step)                                                            \
+    for (int number = blockIdx.x / CLUSTER + first * (gridDim.x / CLUSTER); number < a.tiles;      \
+         number += step * (gridDim.x / CLUSTER))
+#define EACH_TILE(number) SOME_TILES(number, 0, 1)
 
-// Stages of shared memory, each with one barrier that says "full" and one that says "empty".
-template <int PITCH> struct Ring {
-    u32 first, barriers;
-    int count, stage = 0;
-    u32 phase = 0;
-
-    DEVICE u32 data() const { return first + stage * PITCH; }
-    DEVICE u32 full() const { return barriers + 16 * stage; }
-    DEVICE u32 empty() const { return full() + 8; }
-    DEVICE void advance() {
-        if (++stage == count) stage = 0, phase ^= 1;
-    }
-    DEVICE void await_empty() const { await_phase(empty(), phase ^ 1); }
-    DEVICE void refill(u32 bytes) const {
-        await_empty();
-        arrive_expecting(full(), bytes);
-    }
-};
 typedef Ring<PIXEL_PITCH> PixelRing;
 typedef Ring<FILTER_BYTES> FilterRing;
 
@@ -165,6 +155,7 @@ DEVICE void load_filters(const Arguments &a, FilterRing ring) {
 struct Multiplier {
     PixelRing pixels;
     FilterRing filters;
+    Turns<TEAMS> turns;
     const int group;
     u32 spent_pixels = 0, spent_filters = 0;
 
@@ -206,13 +197,20 @@ struct Multiplier {
         }
     }
 
+    DEVICE void pass_over_tile(const Arguments &a) {
+        filters.skip(a.chunks * TAP_GROUPS);
+        pixels.skip(a.chunks * (HALO ? 1 : TAP_GROUPS));
+    }
+
     DEVICE void multiply(const Arguments &a, Sum (&sums)[BLOCKS][TILE_N / 2]) {
         const bool ends_short = LAST_STEPS != STEPS && end_chunk(a) == a.chunks;
         const int whole_chunks = end_chunk(a) - first_chunk(a, own_rank()) - ends_short;
+        if (TEAMS > 1) turns.await();
 #pragma unroll 1
         for (int chunk = 0; chunk < whole_chunks; chunk++) add_chunk<STEPS>(a, sums, chunk == 0);
         if constexpr (LAST_STEPS != STEPS)
             if (ends_short) add_chunk<LAST_STEPS>(a, sums, whole_chunks == 0);
+        if (TEAMS > 1) turns.pass_on(), pass_over_tile(a);
         await_products<0>();
         hand_back();
         UNROLL for (int i = 0; i < BLOCKS * TILE_N / 2; i++) pin(sums[i % BLOCKS][i / BLOCKS]);
@@ -260,7 +258,7 @@ DEVICE void prefetch_filter(const Arguments &a) {
 
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Arguments a) {
-    if (threadIdx.x == 128 * GROUPS) prefetch_map(a.filter_map), prefetch_map(a.input);
+    if (threadIdx.x == FIRST_LOADER) prefetch_map(a.filter_map), prefetch_map(a.input);
     const u32 first_pixels = aligned_shared_memory();
     const u32 first_filters = first_pixels + a.pixel_stages * PIXEL_PITCH;
     const u32 barriers = first_pixels + a.data_bytes;
@@ -269,6 +267,9 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Ar
     const int readers = threadIdx.x < 2 * a.pixel_stages ? GROUPS : GROUPS * SHARERS;
     if (threadIdx.x < 2 * (a.pixel_stages + a.filter_stages))
         init_barrier(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? readers : 1);
+    const u32 turns = filters.barriers + 16 * a.filter_stages;
+    if (TEAMS > 1 && threadIdx.x < TEAMS)
+        init_barrier(turns + 8 * threadIdx.x, GROUPS * Turns<TEAMS>::ARRIVALS);
     publish_shared_memory();
     if (SHARERS > 1) publish_barriers();
     __syncthreads();
@@ -276,18 +277,22 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Ar
 
     // The shuffle tells the compiler that a warp agrees on its role.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (warp >= 4 * GROUPS) {
-        if (warp == 4 * GROUPS) prefetch_filter(a);
-        if (threadIdx.x == 128 * GROUPS) load_pixels(a, pixels);
-        if (threadIdx.x == 128 * GROUPS + 32) load_filters(a, filters);
+    if (warp >= 4 * CONSUMERS) {
+        if constexpr (REALLOCATES) give_up_registers<CONSUMERS == 2 ? 40 : 32>();
+        if (warp == 4 * CONSUMERS) prefetch_filter(a);
+        if (threadIdx.x == FIRST_LOADER) load_pixels(a, pixels);
+        if (threadIdx.x == FIRST_LOADER + 32) load_filters(a, filters);
         return;
     }
-    Multiplier multiplier{pixels, filters, warp / 4};
+    if constexpr (REALLOCATES) take_registers<CONSUMERS == 2 ? 232 : 160>();
+    const int team = TEAMS > 1 ? warp / 4 / GROUPS : 0, group = warp / 4 - team * GROUPS;
+    Multiplier multiplier{pixels, filters, {turns, team}, group};
+    if (team) multiplier.pass_over_tile(a);
     await_earlier_kernels();
-    EACH_TILE (number) {
+    SOME_TILES(number, team, TEAMS) {
         const Tile tile(a, number);
         const auto pixel_at = [&](int block, int row) {
-            return tile.pixel(a, warp / 4, block, warp % 4 * 16 + row);
+            return tile.pixel(a, group, block, warp % 4 * 16 + row);
         };
         Epilogue<BLOCKS, TILE_N, decltype(pixel_at), SPLITS> epilogue{
             a, pixel_at, tile.slice * TILE_N / LANES, own_rank() % SPLITS};

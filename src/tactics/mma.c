@@ -72,7 +72,8 @@ static fi__tile fi__mma_tile(const fi__card *card, const fi__mma_variant *v) {
                      threads,
                      v->occupancy,
                      sums + loop + kept + others,
-                     loop};
+                     loop,
+                     0};
     return tile;
 }
 

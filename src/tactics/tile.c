@@ -192,7 +192,8 @@ double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *co
 int fi__spare_registers(const fi__tile *tile) {
     /* The warps on each quarter of a multiprocessor share 512 registers for each lane. */
     int warps = (int)fi__ceil_div(tile->threads / 32 * (int64_t)tile->occupancy, 4);
-    return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
+    int registers = tile->registers ? tile->registers : FI__MIN(512 / warps / 8 * 8, 248);
+    return registers - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
 }
 
 /* Those that functions such as erf need, and rounding to levels, as the compiler interleaves their

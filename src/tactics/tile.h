@@ -73,6 +73,7 @@ typedef struct fi__tile {
     int threads, occupancy;
     int sum_registers;  /* with all else that the main loop needs */
     int loop_registers; /* of those, what the epilogue may have once that is over */
+    int registers;      /* of a thread that has sums; or 0, if all threads have as many */
 } fi__tile;
 
 FI__LIB int fi__spare_registers(const fi__tile *tile);

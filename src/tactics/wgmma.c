@@ -18,8 +18,11 @@ enum {
 typedef struct fi__wgmma_form {
     bool has_halo;
     int groups, blocks, columns, occupancy, row_bytes;
+    /* 0, or the teams of `groups` warpgroups that take the loaders' registers. Two play ping-pong.
+     */
+    int teams;
     int multicast, split_k; /* a cluster's blocks share one load of the filter, or split K */
-    char name[48];          /* such as "wgmma.halo.128x64x128.g2.o1" */
+    char name[64];          /* such as "wgmma.halo.128x64x128.g2.o1" */
 } fi__wgmma_form;
 
 /* The stages of pixels and of the filter, each in a ring. */
@@ -30,7 +33,7 @@ typedef struct fi__rings {
 /* All that the grid and the rings depend on. It is the arguments of a fi__size_function. */
 typedef struct fi__wgmma_demand {
     int64_t tiles; /* the one that may vary; those of a cluster count as one */
-    int64_t slices, cluster;
+    int64_t slices, cluster, is_persistent;
     int64_t resident_blocks;           /* that the GPU holds at once */
     int64_t pixel_loads, filter_loads; /* of one block, for one tile */
     fi__rings staying, turning;        /* as the filter does; zeros where there is no room */
@@ -57,8 +60,13 @@ static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->
 static int fi__cluster_size(const fi__wgmma_form *f) { return f->multicast * f->split_k; }
 
 static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
-    int rows = fi__wgmma_rows(f), threads = 128 * f->groups + 64, sums = f->blocks * f->columns / 2;
-    fi__tile tile = {rows, f->columns, 16 * f->blocks, f->columns, threads, f->occupancy, sums, 0};
+    int consumers = f->groups * FI__MAX(f->teams, 1);
+    fi__tile tile = FI__ZERO;
+    tile.rows = fi__wgmma_rows(f), tile.warp_rows = 16 * f->blocks;
+    tile.columns = tile.warp_columns = f->columns;
+    tile.threads = 128 * consumers + (f->teams ? 128 : 64), tile.occupancy = f->occupancy;
+    tile.sum_registers = f->blocks * f->columns / 2;
+    if (f->teams) tile.registers = consumers == 2 ? 232 : 160;
     return tile;
 }
 
@@ -146,9 +154,9 @@ static fi__rings fi__turning_rings(const fi__wgmma_variant *v, int64_t room, int
 
 /* ---- The grid, which each run works out for its own number of tiles ---- */
 
-/* A cluster takes one tile, so that any number of tiles is open to it. */
 static int64_t fi__full_grid(const fi__wgmma_demand *d) {
-    return d->cluster > 1 ? d->tiles * d->cluster : FI__MIN(d->tiles, d->resident_blocks);
+    int64_t resident_clusters = d->resident_blocks / d->cluster;
+    return (d->is_persistent ? FI__MIN(d->tiles, resident_clusters) : d->tiles) * d->cluster;
 }
 
 /* A block can keep its filter if all of its tiles have the same slice. That is free unless the
@@ -209,6 +217,8 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
     d->tiles = fi__guess(v->tiles);
     d->slices = fi__ceil_div(conv->outputs, f->columns);
     d->cluster = fi__cluster_size(f);
+    /* Where several blocks fit a multiprocessor, fewer clusters may be resident than would seem. */
+    d->is_persistent = d->cluster == 1 || f->teams;
     d->resident_blocks = (int64_t)card->multiprocessors * f->occupancy;
     d->filter_loads = own_chunks * tap_groups;
     d->pixel_loads = f->has_halo ? own_chunks : d->filter_loads;
@@ -254,6 +264,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "SPLITS", f->split_k);
     fi__set(&d, "HALO", f->has_halo);
     fi__set(&d, "IS_LINE", f->has_halo && v->is_line);
+    fi__set(&d, "REALLOCATES", f->teams > 0);
+    fi__set(&d, "TEAMS", FI__MAX(f->teams, 1));
     fi__set(&d, "GROUPS", f->groups);
     fi__set(&d, "BLOCKS", f->blocks);
     fi__set(&d, "ROW_BYTES", f->row_bytes);
@@ -331,7 +343,9 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double loading = FI__MAX(mean_tiles * (pixel_bytes + filter_bytes / f->multicast) / 59,
                              tiles * (pixel_bytes + filter_bytes) / 65);
     double busy = FI__MAX(tiles * (multiplying + (pixel_bytes + filter_bytes) / 575), loading);
-    double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
+    double overlapped = f->teams == 2 ? FI__MIN(tiles, 2) : together;
+    double waiting = ceil(tiles / overlapped) * (FI__MAX(multiplying, signalling) + storing);
+    if (f->teams == 2) busy = FI__MAX(busy, tiles * signalling);
     double clock = fi__sustained_cycles(l->card),
            computing = FI__MAX(busy + storing, waiting) / clock;
     double launching = 1.2 * fi__launch_microseconds(l->card);
@@ -339,14 +353,19 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
         1.2 * fi__streaming_microseconds(l->card, fi__streamed_bytes(conv)) - launching;
     double microseconds =
         launching + sqrt(computing * computing + streaming * streaming) + joining / clock;
-    return fi__is_one_wave(l->card, &v->demand, grid.blocks) ? microseconds : 1.5 * microseconds;
+    /* Teams take all the registers, so no other kernel can start beside a short one. */
+    bool is_short = mean_tiles < 0.7 * f->teams;
+    return fi__is_one_wave(l->card, &v->demand, grid.blocks) && !is_short ? microseconds
+                                                                          : 1.5 * microseconds;
 }
 
 /* ---- The variants ---- */
 
-/* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
-static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
-                                          {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
+/* Warpgroups, blocks of 64 pixels for each, thread blocks on a multiprocessor, and teams. */
+static const int fi__wgmma_shapes[][4] = {{1, 1, 1, 0}, {1, 1, 2, 0}, {1, 1, 3, 0}, {1, 2, 2, 0},
+                                          {1, 2, 3, 0}, {2, 1, 1, 0}, {2, 1, 2, 0}, {2, 2, 1, 0},
+                                          {2, 2, 2, 0}, {2, 1, 1, 1}, {2, 2, 1, 1}, {3, 1, 1, 1},
+                                          {1, 1, 1, 2}, {1, 2, 1, 2}, {1, 4, 1, 2}};
 static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
 /* Blocks that share a multicast, and blocks of a split-K. */
 static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
@@ -360,10 +379,13 @@ static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
     form.has_halo = has_halo;
     fi__tile tile = fi__wgmma_tile(&form);
     /* With a halo, pixels are found with fewer registers. */
-    if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) return;
-    size_t length = (size_t)snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
-                                     form.has_halo ? "halo" : "im2col", tile.rows, form.columns,
-                                     form.row_bytes, form.groups, form.occupancy);
+    if (fi__spare_registers(&tile) < (form.has_halo && !form.teams ? -8 : 0)) return;
+    if (form.teams && (tile.sum_registers < 64 || form.row_bytes < 64)) return;
+    static const char *const schedules[] = {"", ".cooperative", ".pingpong"};
+    size_t length =
+        (size_t)snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d%s",
+                         form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
+                         form.groups, form.occupancy, schedules[form.teams]);
     for (int i = 0; i < FI__COUNT(fi__wgmma_clusters); i++) {
         form.multicast = fi__wgmma_clusters[i][0], form.split_k = fi__wgmma_clusters[i][1];
         if (i)
@@ -380,6 +402,7 @@ static void fi__list_wgmma_forms(void) {
         form.groups = fi__wgmma_shapes[at][0];
         form.blocks = fi__wgmma_shapes[at][1];
         form.occupancy = fi__wgmma_shapes[at][2];
+        form.teams = fi__wgmma_shapes[at][3];
         for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++) {
             form.columns = fi__wgmma_widths[width];
             for (form.row_bytes = 32; form.row_bytes <= FI__LONGEST_TMA_ROW; form.row_bytes *= 2) {
@@ -412,6 +435,12 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
+/* How many of fi__wgmma_clusters suit it. Teams have no split-K. */
+static int fi__cluster_kinds(const fi__planar_conv *conv, const fi__wgmma_form *form) {
+    if (form->teams) return conv->channel_bytes * conv->all_taps >= 512 ? 2 : 1;
+    return fi__suits_clusters(conv, form) ? FI__COUNT(fi__wgmma_clusters) : 1;
+}
+
 void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
@@ -427,7 +456,7 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
     for (int i = 0; i < fi__wgmma_form_count; i++) {
         const fi__wgmma_form *plain = fi__wgmma_forms[i];
         if (!(plain->has_halo || gathers_taps) || !fi__suits_wgmma(&conv, plain)) continue;
-        int count = fi__suits_clusters(&conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
+        int count = fi__cluster_kinds(&conv, plain);
         fi__wgmma_variant v;
         for (const fi__wgmma_form *form = plain; form < plain + count; form++)
             if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
