@@ -32,6 +32,11 @@ fi__value fi__cast_parameter(fi__graph *g, fi__value parameter, fi_type type) {
                       fi__convert_number(number, parameter->type, type));
 }
 
+fi__value fi__flip_signedness(fi__graph *g, fi__value x) {
+    fi__value top = fi__number_value(g, x->type, fi__integer(FI__TOP_BIT));
+    return fi__bitcast(g, fi__binary(g, FI__XOR, x, top), x->type == FI_I8 ? FI_U8 : FI_I8);
+}
+
 fi__value fi__narrow_product(fi__graph *g, fi__value product, fi__value a, fi__value b) {
     fi__value inputs[] = {a, b};
     fi__node draft = fi__draft(product->primitive, fi__is_byte_integer(a->type) ? FI_I32 : FI_F32,
@@ -78,6 +83,58 @@ fi__value fi__transposed_packed(fi__value operand) {
     return packed;
 }
 
+fi__value fi__packed_weight(fi__value anchor) {
+    if (anchor->primitive == FI__MATMUL) return fi__transposed_packed(anchor->inputs[1]);
+    fi__value base = anchor->primitive == FI__CONV ? fi__view_base(anchor->inputs[1]) : anchor;
+    return base->primitive == FI__PACKED && base->is_weight ? base : NULL;
+}
+
+fi__value fi__unsigned_part(fi__graph *g, fi__value packed, int part) {
+    fi__value x = packed->inputs[part];
+    fi__number number;
+    if (!fi__has_signed_codes(packed)) return x;
+    return fi__is_uniform(x, &number)
+               ? fi__filled(g, FI_U8, &x->shape, fi__integer(number.integer + FI__TOP_BIT))
+               : fi__flip_signedness(g, x);
+}
+
+/* [outputs, taps, channels] */
+static fi__shape fi__padded_filter_shape(fi__value conv) {
+    const int64_t step = 32; /* of the tensor cores, in bytes */
+    const fi__shape *filter = &conv->inputs[1]->shape;
+    fi__shape shape = {3, {filter->dims[0], fi__span(filter, 2, filter->rank), filter->dims[1]}};
+    if (!fi__surely_is(shape.dims[1], 1)) shape.dims[2] = fi__size_round_up(shape.dims[2], step);
+    return shape;
+}
+
+fi__value fi__as_weight_rows(fi__graph *g, fi__value conv, fi__value operand) {
+    if (!conv)
+        return fi__swap_axes(g, fi__reshape_to(g, operand, 2, operand->shape.dims + 1), 0, 1);
+    fi__shape padded = fi__padded_filter_shape(conv);
+    const fi__size flat[] = {padded.dims[0], fi__dim(operand, 1), padded.dims[1]};
+    const fi__size rows[] = {padded.dims[0], fi__span(&padded, 1, 3)};
+    operand = fi__pad_to(g, fi__reshape_to(g, operand, 3, flat), 1, padded.dims[2]);
+    return fi__reshape_to(g, fi__swap_axes(g, operand, 1, 2), 2, rows);
+}
+
+fi__value fi__from_weight_rows(fi__graph *g, fi__value conv, fi__value rows) {
+    if (!conv) return fi__with_rank(g, fi__swap_axes(g, rows, 0, 1), 3);
+    const fi__shape padded = fi__padded_filter_shape(conv), *filter = &conv->inputs[1]->shape;
+    rows = fi__slice(g, fi__reshape(g, rows, &padded), 2, fi__fixed(0), filter->dims[1], 1);
+    return fi__reshape(g, fi__swap_axes(g, rows, 1, 2), filter);
+}
+
+fi__value fi__packed_by_output(fi__graph *g, fi__value anchor) {
+    fi__value packed = fi__packed_weight(anchor);
+    if (!packed || !fi__is_unit(packed->inputs[FI__PACKED_SCALES], 1)) return NULL;
+    if (anchor->primitive != FI__CONV) return packed;
+    fi__shape padded = fi__padded_filter_shape(anchor);
+    bool has_rows = fi__surely_equal(fi__dim(packed, 0), padded.dims[0]) &&
+                    fi__surely_equal(fi__count(packed), fi__elements(&padded)) &&
+                    fi__from_weight_rows(g, anchor, packed) == anchor->inputs[1];
+    return has_rows ? packed : NULL;
+}
+
 fi__value fi__pack_codes(fi__graph *g, fi__value codes, int bits) {
     int last = fi__rank(codes) - 1, per_byte = 8 / bits;
     fi__size count = fi__size_ceil_over(fi__dim(codes, last), per_byte);
@@ -113,16 +170,18 @@ static fi__value fi__codebook_of(fi__graph *g, const fi__grid *grid, fi_type typ
     return fi__cast(g, fi__literal(g, FI_F32, &shape, numbers), type);
 }
 
-/* Codes are unsigned, so a signed level and its zero point both rise by half of their range. */
+/* Bytes stay as they are. Narrower codes are unsigned, so a signed level and its zero point both
+   rise by half of their range. */
 fi__value fi__pack_levels(fi__graph *g, fi__value levels, fi__value scales, fi__value zeros,
                           int64_t block) {
     const fi__grid *grid = fi__grid_of(levels->type);
-    double rise = grid->fraction_bits ? 0 : -grid->lowest;
-    fi__value codes = fi__bitcast(g, levels, FI_U8), inputs[FI__PACKED_INPUTS];
+    fi_type type = levels->type == FI_I8 ? FI_I8 : FI_U8;
+    double rise = levels->type == FI_I4 ? -grid->lowest : 0;
+    fi__value codes = fi__bitcast(g, levels, type), inputs[FI__PACKED_INPUTS];
     fi__number zero = {0};
     if (rise != 0) codes = fi__binary(g, FI__XOR, codes, fi__scalar(g, FI_U8, rise));
-    if (!zeros || fi__is_uniform(zeros, &zero)) zeros = fi__scalar(g, FI_U8, zero.real + rise);
-    else zeros = fi__cast(g, fi__add(g, zeros, fi__scalar(g, zeros->type, rise)), FI_U8);
+    if (!zeros || fi__is_uniform(zeros, &zero)) zeros = fi__scalar(g, type, zero.real + rise);
+    else zeros = fi__cast(g, fi__add(g, zeros, fi__scalar(g, zeros->type, rise)), type);
     inputs[FI__PACKED_CODES] = fi__pack_codes(g, codes, grid->bits);
     inputs[FI__PACKED_SCALES] = scales;
     inputs[FI__PACKED_ZEROS] = zeros;

@@ -9,6 +9,8 @@
 /* The operands of the maps QUANTIZE and DEQUANTIZE. */
 enum { FI__MAPPED, FI__SCALE, FI__ZERO_POINT };
 
+enum { FI__TOP_BIT = 0x80 };
+
 /* `scale` and `zero` have the type of `x`, and broadcast. NULL stands for 1 and for 0. */
 FI__LIB fi__value fi__quantize(fi__graph *g, fi__value x, fi__value scale, fi__value zero,
                                fi_type type);
@@ -30,6 +32,13 @@ static inline bool fi__decodes_levels(fi__value x) {
 /* fi__cast, but one number stays a number that is known. */
 FI__LIB fi__value fi__cast_parameter(fi__graph *g, fi__value parameter, fi_type type);
 
+/* The same bytes with their top bit flipped, as the other of int8 and uint8. */
+FI__LIB fi__value fi__flip_signedness(fi__graph *g, fi__value x);
+/* What that adds to a level. */
+static inline double fi__flip_shift(fi_type from) {
+    return from == FI_I8 ? FI__TOP_BIT : -FI__TOP_BIT;
+}
+
 static inline bool fi__is_fp8_operand(fi_type type) {
     return type == FI_F8_E4M3FN || type == FI_F8_E5M2;
 }
@@ -46,19 +55,31 @@ FI__LIB fi__value fi__packed(fi__graph *g, const fi__value *inputs, fi__packed_r
                              fi__size depth);
 /* The PACKED weight whose transpose is `operand`, [1, depth, outputs]; or NULL. */
 FI__LIB fi__value fi__transposed_packed(fi__value operand);
-static inline fi__value fi__packed_weight(fi__value anchor) {
-    return anchor->primitive == FI__MATMUL ? fi__transposed_packed(anchor->inputs[1]) : NULL;
+/* The PACKED weight that the right operand of matrix work is a view of; or NULL. */
+FI__LIB fi__value fi__packed_weight(fi__value anchor);
+static inline bool fi__has_signed_codes(fi__value packed) {
+    return packed->inputs[FI__PACKED_CODES]->type == FI_I8;
 }
+/* FI__PACKED_CODES or FI__PACKED_ZEROS. Signed ones rise by 128, to uint8. */
+FI__LIB fi__value fi__unsigned_part(fi__graph *g, fi__value packed, int part);
+
+/* The most taps of a filter that a kernel decodes as it reads. */
+enum { FI__MOST_PACKED_TAPS = 32 };
+
+/* The filter of `conv`, or with NULL a matmul's weight, as [outputs, depth]. A filter's depth runs
+   over taps, and then over channels, which are padded as a filter of bytes has them. */
+FI__LIB fi__value fi__as_weight_rows(fi__graph *g, fi__value conv, fi__value operand);
+/* The reverse. */
+FI__LIB fi__value fi__from_weight_rows(fi__graph *g, fi__value conv, fi__value rows);
+/* The anchor's PACKED weight if it has those rows, each of which is one block; or NULL. */
+FI__LIB fi__value fi__packed_by_output(fi__graph *g, fi__value anchor);
+static inline fi__value fi__if_conv(fi__value x) { return x->primitive == FI__CONV ? x : NULL; }
+
 /* Codes of `bits` along the last axis, from a uint8 each into full bytes, the first in the low
    bits. The last byte is padded with zeros. */
 FI__LIB fi__value fi__pack_codes(fi__graph *g, fi__value codes, int bits);
 /* The reverse, which keeps `count` of each row. */
 FI__LIB fi__value fi__unpack_codes(fi__graph *g, fi__value bytes, int bits, fi__size count);
-/* uint8 [outputs, depth] */
-static inline fi__value fi__unpacked_codes(fi__graph *g, fi__value packed) {
-    return fi__unpack_codes(g, packed->inputs[FI__PACKED_CODES], packed->as.packing.bits,
-                            fi__dim(packed, 1));
-}
 /* The matrix `levels`, of any grid of 4 or 8 bits, dequantized in blocks along its rows. `zeros`
    may be NULL, and must be for a small float. */
 FI__LIB fi__value fi__pack_levels(fi__graph *g, fi__value levels, fi__value scales, fi__value zeros,

@@ -46,7 +46,9 @@ static bool fi__parts_suit(fi__value packed) {
             fi__actual_dim(x, 1) != width)
             return false;
     }
-    return packed->inputs[FI__PACKED_CODES]->type == FI_U8;
+    if (packed->inputs[FI__PACKED_CODES]->type == FI_U8) return true;
+    return packed->inputs[FI__PACKED_CODES]->type == FI_I8 && rule->bits == 8 &&
+           packed->inputs[FI__PACKED_ZEROS]->type == FI_I8;
 }
 
 static const char *fi__broken_rule(const fi__graph *g, fi__value node) {

@@ -4,17 +4,18 @@
 // The codes lie as files have them, a row for each output with the first in the low bits, so a tied
 // embedding gathers from the same bytes. Scales and zero points are [outputs / 16, blocks, 16].
 //
-// Settings: Element, Scale, ZeroPoint, BITS, BLOCK, HAS_CODEBOOK, and HAS_ZERO_POINTS or else the
-// one ZERO_POINT.
+// Settings: Element, Scale, ZeroPoint, BITS, BLOCK, HAS_CODEBOOK, HAS_ZERO_POINTS or else the one
+// ZERO_POINT, IS_SIGNED if codes are int8 and zero points have 128 added, and SCALES_LAST if the
+// kernel scales its sums instead.
 #pragma once
 #include "common.cuh"
 
 constexpr int SCALE_RUN = 16;
-constexpr u32 CODE_MASK = (1 << BITS) - 1;
+constexpr u32 CODE_MASK = (1 << BITS) - 1, SIGN_BITS = IS_SIGNED ? 0x80808080 : 0;
 
 // Other weights are decoded one by one, in float32.
-constexpr bool DECODES_IN_PAIRS =
-    IS_SAME<Element, f16> && IS_SAME<Scale, f16> && IS_SAME<ZeroPoint, u8> && !HAS_CODEBOOK;
+constexpr bool DECODES_IN_PAIRS = IS_SAME<Element, f16> && (IS_SAME<Scale, f16> || SCALES_LAST) &&
+                                  IS_SAME<ZeroPoint, u8> && !HAS_CODEBOOK;
 
 struct Scaling {
     float scale, zero_point;
@@ -49,7 +50,7 @@ template <int COUNT> struct Scalings {
     // In both of the forms that decoding takes. The compiler drops the other.
     DEVICE Scaling operator[](int i) const {
         const auto zero_point = HAS_ZERO_POINTS ? widen(zero_points[i]) : ZERO_POINT;
-        return {widen(scales[i]), float(zero_point),
+        return {SCALES_LAST ? 1.0f : widen(scales[i]), float(zero_point),
                 __byte_perm(scales.words[i / 2], 0, i % 2 ? 0x3232 : 0x1010),
                 DECODES_IN_PAIRS ? u32(zero_point) : 0};
     }
@@ -70,7 +71,7 @@ template <int COUNT> struct Codes {
     // The bytes that hold two of a vector's codes, as the lowest of each half.
     DEVICE u32 bytes_of(int vector, u32 first, u32 second) const {
         const u32 *own = words + vector * VECTOR_BITS / 32, start = vector * VECTOR_BITS % 32;
-        return __byte_perm(own[0], own[VECTOR_BITS > 32],
+        return __byte_perm(own[0] ^ SIGN_BITS, own[VECTOR_BITS > 32] ^ SIGN_BITS,
                            (start + first * BITS) / 8 + (start + second * BITS) / 8 * 0x100);
     }
 
@@ -90,7 +91,7 @@ template <int COUNT> struct Codes {
         const u32 powers = (15 + 10 - low) << 10 | (15 + 10 - high) << 26;
         const u32 steps = subtract_pairs(select_bits(ones * CODE_MASK, bits, powers),
                                          powers + ones * scaling.whole_zero_point);
-        return multiply_pairs(steps, scaling.scale_pair);
+        return SCALES_LAST ? steps : multiply_pairs(steps, scaling.scale_pair);
     }
 
     // Word `i` of that 16-byte vector of Elements. Only `vector` need be a constant.

@@ -28,10 +28,25 @@ const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type 
     if (fi__are_tiles_banned(s)) return "the options ban the tactics that take 8-bit operands";
     if (!are_integers && !(s->card->features & FI__HAS_FP8))
         return "this GPU has no kernel for its 8-bit operands";
-    if (!are_integers &&
-        (s->precision == FI_PRECISION_EXACT || product->partition & FI__EXACT_PARTITION))
+    if (!are_integers && fi__must_be_exact(s, product))
         return "tensor cores add 8-bit floats too roughly for the exact precision";
     if ((!is_conv && !fi__is_unit(product, 0)) || !fi__is_fixed(fi__count(product->inputs[1])))
         return "no 8-bit kernel takes a second operand that is batched, or whose size varies";
     return NULL;
+}
+
+bool fi__are_floats_faster(const fi__schedule *s, fi__value product, fi_type type, int launches,
+                           int bytes) {
+    const double floats_share_of_peak = 0.4, bytes_share_of_peak = 0.5;
+    const fi__card *card = s->card;
+    type = fi__operand_type(s->precision, type);
+    if (fi__must_be_exact(s, product) || !fi__has_mma_for(card, type) ||
+ fi__has_rule(s, "packed", true)) return false;
+    double flops = 2 * fi__multiply_adds(product, fi__guess);
+    fi__unit unit = fi__is_half(type) ? FI__HALF_UNIT : FI__TF32_UNIT;
+    double saved = flops / (floats_share_of_peak * fi__flop_rate(card, unit)) -
+                   flops / (bytes_share_of_peak * fi__flop_rate(card, FI__BYTE_UNIT));
+    double moved = bytes * (double)fi__guess(fi__count(product->inputs[0]));
+    return saved <
+           fi__streaming_microseconds(card, moved) + (launches - 1) * fi__launch_microseconds(card);
 }

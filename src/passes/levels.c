@@ -108,6 +108,15 @@ static fi__value fi__joined_parameter(fi__graph *g, fi__value concat, const fi__
     return fi__concat(g, parts, concat->input_count, axis);
 }
 
+/* The same steps, as the other of int8 and uint8. */
+static void fi__flip_levels(fi__graph *g, fi__levels *levels) {
+    double shift = fi__flip_shift(levels->stored->type);
+    fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F32) : NULL;
+    levels->stored = fi__flip_signedness(g, levels->stored);
+    levels->zero = zero ? fi__plus(g, zero, shift)
+                        : fi__with_rank(g, fi__scalar(g, FI_F32, shift), fi__rank(levels->stored));
+}
+
 typedef struct fi__level_search {
     fi__graph *g;
     const fi__origin *origin;
@@ -122,6 +131,9 @@ static bool fi__concat_levels(fi__level_search *s, fi__value concat, fi__levels 
     fi__value *stored = FI__NEW(g->job, fi__value, concat->input_count);
     for (int i = 0; i < concat->input_count; i++) {
         if (!fi__search_levels(s, concat->inputs[i], &pieces[i], moves)) return false;
+        fi_type own = pieces[i].stored->type, first = pieces[0].stored->type;
+        if (own != first && fi__is_byte_integer(own) && fi__is_byte_integer(first))
+            fi__flip_levels(g, &pieces[i]);
         stored[i] = pieces[i].stored;
         if (stored[i]->type != stored[0]->type) return false;
     }

@@ -12,7 +12,7 @@ enum {
 
 typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
-    bool is_operand; /* of matrix work, perhaps through views */
+    bool is_operand; /* of matrix work, perhaps through views and a QUANTIZE */
     bool is_more_than_operand;
     bool is_table;         /* a gather picks from it, perhaps through views */
     bool is_computed_with; /* by anything but those and matrix work */
@@ -188,7 +188,8 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
             is_matrix ? !fi__is_half(fi__operand_type(fi__precision_of(s, node), node->type))
                       : own->is_kept_wide;
         input->needs_range |= fi__passes_range_back(own, node);
-        input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
+        bool restates = fi__is_view(node) || (fi__is_map(node, FI__QUANTIZE) && i == FI__MAPPED);
+        input->is_operand |= is_matrix || (restates && own->is_operand);
         bool picks = node->primitive == FI__GATHER && i == 0;
         input->is_table |= picks || (fi__is_view(node) && own->is_table);
         input->is_computed_with |= fi__is_view(node) ? own->is_computed_with : !is_matrix && !picks;

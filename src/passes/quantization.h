@@ -8,6 +8,10 @@
 
 enum { FI__MOST_MOVES = 12 }; /* that a quantizer is followed through; it keeps the passes linear */
 
+static inline bool fi__must_be_exact(const fi__schedule *s, fi__value x) {
+    return s->precision == FI_PRECISION_EXACT || x->partition & FI__EXACT_PARTITION;
+}
+
 /* ---- levels.c ---- */
 
 /* A tensor as (stored - zero) * scale. Both parameters have its rank and broadcast, or are NULL.
@@ -27,6 +31,18 @@ FI__LIB bool fi__are_same_parameter(fi__value a, fi__value b);
 /* Whether `x` is a DEQUANTIZE of a QUANTIZE with the same parameters, and so only rounds. */
 FI__LIB bool fi__is_round_trip(fi__value x);
 
+/* ---- dynamic_levels.c ---- */
+
+/* The float32 tensor that DynamicQuantizeLinear has rounded to `levels`, moved as they are; or
+   NULL. The nodes that are taken apart join `origin`. */
+FI__LIB fi__value fi__before_dynamic_rounding(fi__graph *g, const fi__levels *levels,
+                                              const fi__origin **origin);
+
+/* ---- scaled_products.c ---- */
+
+/* A rule for a MUL. */
+FI__LIB fi__value fi__scale_operands(fi__rewriter *r, fi__value node);
+
 /* ---- zero_points.c ---- */
 
 /* The int32 sums of `product` for the steps of `a` and `b`, from a product of their bytes. */
@@ -36,6 +52,12 @@ FI__LIB fi__value fi__sum_steps(fi__graph *g, fi__value product, fi__levels a, f
 
 /* The right operand of a matmul as the transpose of one PACKED weight, or NULL. */
 FI__LIB fi__value fi__packed_operand(fi__graph *g, fi__value x);
+/* The same for a matmul or a convolution. A filter's rows are those of fi__as_weight_rows. */
+FI__LIB fi__value fi__pack_weight(fi__rewriter *r, fi__value product);
+/* The same for the steps of its weight, in float16. */
+FI__LIB fi__value fi__pack_steps(fi__rewriter *r, fi__value product, fi__levels weight);
+/* Plans for other shapes may pack the same bytes. Spelled as there, they are held once for all. */
+FI__LIB fi__levels fi__as_if_packed(fi__graph *g, fi__value product, fi__levels weight);
 
 /* ---- attention_results.c ---- */
 
@@ -47,5 +69,9 @@ FI__LIB void fi__quantize_attention_results(fi__schedule *s);
 /* NULL if `product` is fast on operands of these types, and otherwise what a profile says of it. */
 FI__LIB const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type left,
                                       fi_type right);
+/* Whether `product` is faster in floats of `type` than in bytes that need so many more launches,
+   which move so many bytes for each element of its input. */
+FI__LIB bool fi__are_floats_faster(const fi__schedule *s, fi__value product, fi_type type,
+                                   int launches, int bytes);
 
 #endif

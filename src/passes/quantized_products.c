@@ -58,6 +58,14 @@ static fi__value fi__exact_float_sums(fi__graph *g, fi__value product, const fi_
 
 /* ---- Products ---- */
 
+/* Those that sum the input, for a weight's zero point: over channels, and then over taps. */
+static int fi__summing_launches(fi__value product, const fi__levels *weight) {
+    fi__value w = weight->stored;
+    bool has_taps =
+        product->primitive == FI__CONV && !fi__surely_is(fi__span(&w->shape, 2, fi__rank(w)), 1);
+    return weight->zero ? 1 + has_taps : 0;
+}
+
 static const char *fi__obstacle_to_bytes(const fi__schedule *s, fi__value product,
                                          const fi__levels *a, const fi__levels *b) {
     fi_type left = a->stored->type, right = b->stored->type;
@@ -66,6 +74,10 @@ static const char *fi__obstacle_to_bytes(const fi__schedule *s, fi__value produc
     if (!are_integers && !are_fp8) return "no kernel multiplies the types of its operands";
     if (product->primitive == FI__CONV && product->as.conv.transposed)
         return "no 8-bit kernel takes such a transposed convolution";
+    int launches = fi__summing_launches(product, b);
+    if (launches && product->type != FI_I32 &&
+        fi__are_floats_faster(s, product, FI_F16, launches, 1))
+        return "the sums for its weight's zero point would take longer than 8 bits save";
     return fi__why_in_floats(s, product, left, right);
 }
 
@@ -104,15 +116,36 @@ static fi__value fi__product_of_steps(fi__rewriter *r, fi__value product, const 
     if (why && product->type == FI_I32) {
         sums = fi__exact_float_sums(g, product, a, b, why);
     } else if (why) {
-        fi__value left = fi__half_steps(g, a);
-        sums = fi__float_sums(g, product, left, fi__half_steps(g, b), why);
+        fi__value left = fi__half_steps(g, a), right = fi__pack_steps(r, product, *b);
+        sums = fi__float_sums(g, product, left, right ? right : fi__half_steps(g, b), why);
     }
     if (!sums)
-        sums = fi__is_code(a->stored->type) ? fi__narrow_product(g, product, a->stored, b->stored)
-                                            : fi__sum_steps(g, product, *a, *b);
+        sums = fi__is_code(a->stored->type)
+                   ? fi__narrow_product(g, product, a->stored, b->stored)
+                   : fi__sum_steps(g, product, *a, fi__as_if_packed(g, product, *b));
     if (product->type == FI_I32) return sums;
     return fi__dequantize(g, sums, fi__joint_scale(g, product, a->scale, b->scale), NULL,
                           product->type);
+}
+
+/* The left operand before dynamic quantization, if the product is faster without that; or NULL. */
+static fi__value fi__unrounded_operand(fi__rewriter *r, fi__value product, const fi__levels *a,
+                                       const fi__levels *b, const fi__origin **origin) {
+    const int launches = FI__MAX(fi__summing_launches(product, b), 1), bytes = 3;
+    if (!fi__is_float(product->type) || !b->stored->is_weight ||
+        !fi__are_floats_faster(r->schedule, product, product->type, launches, bytes))
+        return NULL;
+    fi__value x = fi__before_dynamic_rounding(r->g, a, origin);
+    return x ? fi__cast(r->g, x, product->type) : NULL;
+}
+
+/* `weight` is NULL if it stays as it is. */
+static fi__value fi__product_of_floats(fi__graph *g, fi__value product, fi__value x,
+                                       fi__value weight, const char *why) {
+    const fi__value inputs[] = {x, weight ? weight : product->inputs[1], fi__filter_mask(product)};
+    fi__value result = fi__clone(g, product, inputs);
+    result->why_in_floats = why;
+    return result;
 }
 
 static fi__value fi__quantize_product(fi__rewriter *r, fi__value product) {
@@ -122,21 +155,19 @@ static fi__value fi__quantize_product(fi__rewriter *r, fi__value product) {
     g->origin = NULL; /* views do none of its work */
     bool has_left = fi__match_levels(g, product->inputs[0], &a, &origin);
     bool has_right = fi__match_levels(g, product->inputs[1], &b, &origin);
-    const char *why = has_left && has_right   ? fi__obstacle_to_moving(product, &a, &b)
-                      : has_left || has_right ? "only one of its operands is quantised to 8 bits"
-                                              : NULL;
-    bool moves = has_left && has_right && !why;
-    bool may_pack =
-        product->primitive == FI__MATMUL && (!moves || fi__grid_of(b.stored->type)->bits < 8);
-    fi__value packed = may_pack ? fi__packed_operand(g, product->inputs[1]) : NULL;
-    g->origin = moves && !packed ? origin : product->origin;
-    if (packed) {
-        const fi__value inputs[] = {product->inputs[0], packed};
-        return fi__clone(g, product, inputs);
+    bool has_both = has_left && has_right;
+    fi__value x = has_both ? fi__unrounded_operand(r, product, &a, &b, &origin) : NULL;
+    const char *why = x          ? "rounding its input would take longer than 8 bits save"
+                      : has_both ? fi__obstacle_to_moving(product, &a, &b)
+                                 : NULL;
+    if (has_both && !why) {
+        g->origin = origin;
+        return fi__product_of_steps(r, product, &a, &b);
     }
-    if (moves) return fi__product_of_steps(r, product, &a, &b);
-    product->why_in_floats = why;
-    return product;
+    fi__value packed = fi__pack_weight(r, product);
+    if (has_left != has_right && !packed) why = "only one of its operands is quantised to 8 bits";
+    g->origin = x ? origin : product->origin;
+    return fi__product_of_floats(g, product, x ? x : product->inputs[0], packed, why);
 }
 
 /* ---- Tables ---- */

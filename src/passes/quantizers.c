@@ -5,19 +5,10 @@
 /* ---- Signedness. A byte whose zero point is the other type's 0 is that type with its top bit
    flipped. It then needs no correction for a zero point, and is padded with plain zeros. ---- */
 
-enum { FI__TOP_BIT = 0x80 };
-
 static fi_type fi__other_signedness(fi_type type) { return type == FI_I8 ? FI_U8 : FI_I8; }
-/* What a flip adds to a level. */
-static double fi__flip_shift(fi_type from) { return from == FI_I8 ? FI__TOP_BIT : -FI__TOP_BIT; }
 
 static bool fi__is_better_flipped(fi_type type, fi__value zero) {
     return fi__is_byte_integer(type) && zero && fi__is_filled_with(zero, -fi__flip_shift(type));
-}
-
-static fi__value fi__flip_signedness(fi__graph *g, fi__value x) {
-    fi__value top = fi__number_value(g, x->type, fi__integer(FI__TOP_BIT));
-    return fi__bitcast(g, fi__binary(g, FI__XOR, x, top), fi__other_signedness(x->type));
 }
 
 /* What `x` is the flip of, or NULL. */
@@ -55,6 +46,27 @@ static bool fi__drops_nothing(fi__value view) {
 static bool fi__may_merge_heads(fi__value view) {
     fi__value base = fi__view_base(view);
     return base->primitive == FI__MATMUL && !fi__is_unit(base, 0) && !base->inputs[1]->is_weight;
+}
+
+static bool fi__has_single_parameters(fi__value map) {
+    return map->input_count > FI__SCALE && fi__is_single(map->inputs[FI__SCALE]) &&
+           (map->input_count <= FI__ZERO_POINT || fi__is_single(map->inputs[FI__ZERO_POINT]));
+}
+
+static fi__value fi__scalar_parameter(fi__graph *g, fi__value map, int which) {
+    fi__value parameter = fi__parameter_of(map, which);
+    return parameter ? fi__reshape_to(g, parameter, 0, NULL) : NULL;
+}
+
+/* The same view of `levels`. A QUANTIZE of attention's result moves down past it. */
+static fi__value fi__view_of_levels(fi__graph *g, fi__value view, fi__value levels) {
+    if (!fi__is_map(levels, FI__QUANTIZE) || !fi__has_single_parameters(levels) ||
+        !levels->inputs[FI__SCALE]->is_constant || !fi__may_merge_heads(levels->inputs[0]))
+        return fi__same_view_of(g, view, levels);
+    fi__value x = fi__same_view_of(g, view, levels->inputs[0]);
+    fi__value scale = fi__scalar_parameter(g, levels, FI__SCALE);
+    g->origin = fi__join_origins(g->job, g->origin, levels->origin);
+    return fi__quantize(g, x, scale, fi__scalar_parameter(g, levels, FI__ZERO_POINT), levels->type);
 }
 
 static bool fi__is_max_pool(fi__value x) {
@@ -98,7 +110,7 @@ static fi__value fi__pick_levels(const fi__quantizer *q, fi__value x, fi__value 
         inputs[i] = i && fill ? fill : fi__quantize_early(q, x->inputs[i], moves);
     const fi__origin *origin = g->origin;
     g->origin = x->origin;
-    fi__value picked = fi__is_view(x) ? fi__same_view_of(g, x, inputs[0])
+    fi__value picked = fi__is_view(x) ? fi__view_of_levels(g, x, inputs[0])
                                       : fi__retyped_clone(g, x, inputs, q->type);
     g->origin = origin;
     return picked;
@@ -126,16 +138,6 @@ static fi__value fi__quantize_early(const fi__quantizer *q, fi__value x, int mov
                              (x->primitive == FI__CONCAT && moves <= FI__MOST_MOVES / 2));
     return picks ? fi__pick_levels(q, x, fill, moves)
                  : fi__quantize(g, x, q->scale, q->zero, q->type);
-}
-
-static bool fi__has_single_parameters(fi__value map) {
-    return map->input_count > FI__SCALE && fi__is_single(map->inputs[FI__SCALE]) &&
-           (map->input_count <= FI__ZERO_POINT || fi__is_single(map->inputs[FI__ZERO_POINT]));
-}
-
-static fi__value fi__scalar_parameter(fi__graph *g, fi__value map, int which) {
-    fi__value parameter = fi__parameter_of(map, which);
-    return parameter ? fi__reshape_to(g, parameter, 0, NULL) : NULL;
 }
 
 static fi__value fi__move_quantize(fi__rewriter *r, fi__value node) {
@@ -184,59 +186,11 @@ static fi__value fi__move_dequantize(fi__graph *g, fi__value node) {
     return fi__dequantize_early(g, levels, scale, zero, node->type, 0);
 }
 
-/* ---- Integer products that are only scaled, as dynamic quantization writes them ---- */
-
-/* `factor` as a scale of the whole left operand, times a weight with one for each output. */
-static bool fi__split_scales(fi__value factor, fi__value *left, fi__value *right) {
-    factor = fi__view_base(factor);
-    if (!fi__is_map(factor, FI__MUL)) return false;
-    int side = factor->inputs[0]->is_weight;
-    *left = factor->inputs[side], *right = factor->inputs[1 - side];
-    return fi__is_single(*left) && (*right)->is_weight;
-}
-
-static fi__value fi__with_scale(fi__graph *g, const fi__levels *levels, fi__value scale) {
-    fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F32) : NULL;
-    return fi__dequantize(g, levels->stored, scale, zero, FI_F32);
-}
-
-/* As a float product of dequantized operands, which the other passes know. */
-static fi__value fi__scale_operands(fi__rewriter *r, fi__value node) {
-    fi__graph *g = r->g;
-    fi__value cast = node->inputs[0], factor = node->inputs[1], left, right;
-    if (node->type != FI_F32 || !fi__is_map(cast, FI__CAST) || fi__broadcasts(node, cast))
-        return node;
-    fi__value sums = cast->inputs[0];
-    fi__value product = sums->primitive == FI__RESHAPE ? sums->inputs[0] : sums;
-    if (!fi__is_matrix_work(product) || product->type != FI_I32 || !fi__has_one_use(r, cast) ||
-        !fi__has_one_use(r, sums) || !fi__has_one_use(r, product) ||
-        !fi__split_scales(factor, &left, &right))
-        return node;
-    bool is_conv = product->primitive == FI__CONV;
-    int outputs = is_conv ? 1 : 2, own_outputs = is_conv ? 1 : fi__rank(node) - 1;
-    bool is_by_output = fi__surely_equal(fi__count(right), fi__count(factor)) &&
-                        (fi__is_single(factor) ||
-                         (factor->primitive != FI__VIEW && (!is_conv || sums == product) &&
-                          fi__surely_equal(fi__count(factor), fi__dim(factor, own_outputs)) &&
-                          fi__surely_equal(fi__count(factor), fi__dim(product, outputs))));
-    const fi__origin *origin = fi__join_origins(g->job, cast->origin, product->origin);
-    fi__levels a, b;
-    if (!is_by_output || !fi__match_levels(g, product->inputs[0], &a, &origin) ||
-        !fi__match_levels(g, product->inputs[1], &b, &origin))
-        return node;
-    const fi__origin *own = g->origin;
-    g->origin = NULL; /* its siblings share the left operand */
-    right = fi__along(g, right, is_conv ? 0 : 2, fi__rank(product));
-    fi__value inputs[] = {fi__with_scale(g, &a, fi__reshape_to(g, left, 0, NULL)), NULL};
-    inputs[1] = fi__with_scale(g, &b, right);
-    origin = fi__join_origins(g->job, origin, fi__view_base(factor)->origin);
-    g->origin = fi__join_origins(g->job, own, origin);
-    return fi__reshape(g, fi__retyped_clone(g, product, inputs, FI_F32), &node->shape);
-}
-
 fi__value fi__move_quantizers(fi__rewriter *r, fi__value node) {
     if (fi__decodes_levels(node)) return fi__move_dequantize(r->g, node);
     if (node->is_weight) return node;
+    if (fi__is_view(node) && fi__is_map(node->inputs[0], FI__QUANTIZE))
+        return fi__view_of_levels(r->g, node, node->inputs[0]);
     if (fi__is_map(node, FI__MUL)) return fi__scale_operands(r, node);
     return fi__is_map(node, FI__QUANTIZE) ? fi__move_quantize(r, node) : node;
 }

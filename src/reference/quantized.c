@@ -36,7 +36,8 @@ void fi__reference_packed(fi__job *job, fi__value node, const void *const *in, v
     for (int code = 0; code < 1 << bits; code++)
         levels[code] = node->input_count > FI__PACKED_CODEBOOK
                            ? fi__packed_part(node, in, FI__PACKED_CODEBOOK, code)
-                           : code;
+                       : fi__has_signed_codes(node) ? (int8_t)code
+                                                    : code;
     for (int64_t at = 0; at < fi__actual_dim(node, 0) * blocks; at++) {
         int64_t row = at / blocks, first = at % blocks * block;
         const uint8_t *codes = (const uint8_t *)in[FI__PACKED_CODES] +

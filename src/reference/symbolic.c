@@ -207,9 +207,11 @@ static bool fi__is_at_hand(fi__value x) { return x->primitive == FI__CONSTANT ||
 static bool fi__folds_plainly(const fi__folder *f, fi__value x) {
     if (x->is_symbolic || !x->is_constant) return false;
     if (f->may_guard || fi__is_at_hand(x)) return true;
-    for (int i = 0; i < x->input_count; i++)
-        if (!fi__is_at_hand(x->inputs[i]) || fi__actual_count(x->inputs[i]) > FI__MOST_FORMULAS)
-            return false;
+    for (int i = 0; i < x->input_count; i++) {
+        fi__value input = x->inputs[i];
+        if (input->primitive == FI__RESHAPE && fi__is_single(input)) input = input->inputs[0];
+        if (!fi__is_at_hand(input) || fi__actual_count(input) > FI__MOST_FORMULAS) return false;
+    }
     return fi__actual_count(x) <= FI__MOST_FORMULAS;
 }
 

@@ -22,10 +22,14 @@ static fi__memref fi__direct_filter(fi__lowering *l, fi__value conv) {
 static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
                                   const fi__candidate *candidate) {
     fi__value conv = group->anchor;
-    fi__memref filter = fi__direct_filter(l, conv);
+    bool is_plain = !fi__packed_weight(conv);
+    fi__memref filter = FI__ZERO;
+    if (is_plain) filter = fi__direct_filter(l, conv);
     fi__walk steps = fi__conv_steps(conv);
-    fi__loop loop = fi__begin_loop(l, group, 1, fi__lanes_for(filter.type), &steps.shape);
-    fi__expr term = fi__conv_term(loop.desc.program, conv, &filter, &loop.place, loop.step);
+    fi__loop loop =
+        fi__begin_loop(l, group, 1, fi__lanes_for(fi__right_type(l, conv)), &steps.shape);
+    fi__expr term =
+        fi__conv_term(loop.desc.program, conv, is_plain ? &filter : NULL, &loop.place, loop.step);
     fi__end_loop(l, group, &loop, term, candidate->name);
 }
 

@@ -5,10 +5,11 @@
 #include "tactics/tile.h"
 
 typedef struct fi__decoder {
-    fi__value packed;
+    fi__value packed, zeros;             /* the second unsigned */
     fi_type type, scale_type, zero_type; /* what it gives, and what it holds for each block */
     int bits, zero_point;                /* the second unless it has several */
     bool has_zero_points, has_codebook;
+    bool scales_last; /* the kernel multiplies steps, and scales its sums */
     int64_t outputs, depth, row_bytes;
     int64_t block; /* a power of two */
 } fi__decoder;

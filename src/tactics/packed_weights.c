@@ -9,11 +9,11 @@ enum {
 /* Scales of 8-bit codes are too small for float16. */
 bool fi__decodes_in_pairs(const fi__decoder *d) {
     return d->type == FI_F16 && d->zero_type == FI_U8 && !d->has_codebook &&
-           (d->packed->type == FI_F16 || d->bits < 8);
+           (d->packed->type == FI_F16 || d->bits < 8 || d->scales_last);
 }
 
 static void fi__find_zero_points(fi__decoder *d) {
-    fi__value zeros = d->packed->inputs[FI__PACKED_ZEROS];
+    fi__value zeros = d->zeros;
     fi__number number;
     d->has_zero_points = !fi__is_uniform(zeros, &number);
     if (!d->has_zero_points) {
@@ -26,8 +26,10 @@ static void fi__find_zero_points(fi__decoder *d) {
 
 bool fi__as_decoder(const fi__lowering *l, fi__value anchor, fi__decoder *d) {
     memset(d, 0, sizeof *d);
-    d->packed = fi__packed_weight(anchor);
-    if (!d->packed || !fi__applies_weight(anchor)) return false;
+    bool is_conv = anchor->primitive == FI__CONV;
+    d->packed = is_conv ? fi__packed_by_output(l->g, anchor) : fi__packed_weight(anchor);
+    if (!d->packed || (!is_conv && !fi__applies_weight(anchor))) return false;
+    d->zeros = fi__unsigned_part(l->g, d->packed, FI__PACKED_ZEROS);
     d->type = fi__matrix_type(l, anchor);
     d->bits = (int)d->packed->as.packing.bits;
     d->has_codebook = d->packed->input_count > FI__PACKED_CODEBOOK;
@@ -66,21 +68,34 @@ static void fi__pass_part(fi__kernel_desc *desc, const char *name, const fi__mem
     fi__pass_pointer(desc, name, part);
 }
 
+/* What pads a row may be anything, since the left operand is zero there. */
+static fi__memref fi__rows_of_codes(fi__lowering *l, const fi__decoder *d,
+                                    const fi__origin **origin) {
+    fi__value codes = d->packed->inputs[FI__PACKED_CODES];
+    const fi__memref *stored = fi__memref_of(&l->memrefs, codes);
+    if (stored && fi__surely_is(stored->strides[0], d->row_bytes) &&
+        fi__surely_is(stored->strides[1], 1) && fi__is_vector_aligned(stored->offset, FI_U8))
+        return *stored;
+    return fi__dense_operand(l, fi__pad_to(l->g, codes, 1, fi__fixed(d->row_bytes)), codes->type,
+                             origin);
+}
+
 void fi__pass_packed_weight(fi__lowering *l, fi__kernel_desc *desc, const fi__decoder *d) {
     const fi__value *parts = d->packed->inputs;
     const fi__origin **origin = &desc->program->origin;
     *origin = fi__join_origins(l->job, *origin, d->packed->origin);
-    fi__value rows = fi__pad_to(l->g, parts[FI__PACKED_CODES], 1, fi__fixed(d->row_bytes));
-    fi__memref codes = fi__dense_operand(l, rows, FI_U8, origin);
+    fi__memref codes = fi__rows_of_codes(l, d, origin);
     fi__memref scales = fi__in_runs(l, parts[FI__PACKED_SCALES], d->scale_type);
     fi__memref zero_points = scales, codebook = scales;
-    if (d->has_zero_points) zero_points = fi__in_runs(l, parts[FI__PACKED_ZEROS], d->zero_type);
+    if (d->has_zero_points) zero_points = fi__in_runs(l, d->zeros, d->zero_type);
     if (d->has_codebook)
         codebook = fi__dense_operand(l, parts[FI__PACKED_CODEBOOK], FI_F32, origin);
     fi__set_type(desc, "Scale", d->scale_type);
     fi__set_type(desc, "ZeroPoint", d->zero_type);
     fi__set(desc, "BITS", d->bits);
     fi__set(desc, "BLOCK", d->block);
+    fi__set(desc, "IS_SIGNED", fi__has_signed_codes(d->packed));
+    fi__set(desc, "SCALES_LAST", d->scales_last);
     fi__set(desc, "HAS_CODEBOOK", d->has_codebook);
     fi__set(desc, "HAS_ZERO_POINTS", d->has_zero_points);
     fi__set(desc, "ZERO_POINT", d->zero_point);

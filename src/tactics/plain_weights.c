@@ -31,23 +31,45 @@ static fi__memref fi__new_plain_memref(fi__job *job, fi__value matrix, fi_type t
     return memref;
 }
 
+static void fi__store_table(fi__lowering *l, fi__value gather) {
+    fi__value table = fi__view_base(gather->inputs[0]);
+    if (table->primitive != FI__CONSTANT || fi__rank(table) != 2 ||
+        fi__table_get(&l->memrefs.by_value, table->key))
+        return;
+    fi_type type = l->schedule->placements[table->id].type;
+    fi__blob contents = fi__memref_of(&l->memrefs, table)->buffer->contents;
+    int inner = fi__copied_axis(l, gather, table);
+    fi__memref stored = fi__new_plain_memref(l->job, table, type, inner, 1 - inner);
+    if (type == table->type && inner == 1) stored.buffer->contents = contents;
+    else fi__fill(l, &stored);
+    fi__set_memref(&l->memrefs, table, &stored);
+}
+
+/* Packed bytes lie where a product of bytes would have them, which another plan may be. */
+static void fi__store_byte_codes(fi__lowering *l, fi__value anchor) {
+    fi__value packed = fi__packed_by_output(l->g, anchor), conv = fi__if_conv(anchor);
+    fi__value codes = packed ? packed->inputs[FI__PACKED_CODES] : NULL;
+    if (!codes || packed->as.packing.bits != 8 || fi__table_get(&l->memrefs.by_value, codes->key))
+        return;
+    fi__value matrix = fi__from_weight_rows(l->g, conv, codes);
+    if (conv) {
+        fi__size taps = fi__span(&matrix->shape, 2, fi__rank(matrix));
+        matrix = fi__filter_as_matrix(l->g, matrix, fi__size_div(fi__dim(codes, 1), taps));
+    }
+    fi__memref plain = fi__plain_weight(l, matrix, codes->type);
+    plain.value = codes;
+    plain.strides[0] = plain.strides[2];
+    plain.owns_padding = false;
+    fi__set_memref(&l->memrefs, codes, &plain);
+}
+
 void fi__store_tables(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
-    for (int id = 0; id < s->node_count; id++) {
-        fi__value gather = s->graph->nodes.items[id];
-        if (!s->uses[id] || gather->primitive != FI__GATHER) continue;
-        fi__value table = fi__view_base(gather->inputs[0]);
-        if (table->primitive != FI__CONSTANT || fi__rank(table) != 2 ||
-            fi__table_get(&l->memrefs.by_value, table->key))
-            continue;
-        fi_type type = s->placements[table->id].type;
-        fi__blob contents = fi__memref_of(&l->memrefs, table)->buffer->contents;
-        int inner = fi__copied_axis(l, gather, table);
-        fi__memref stored = fi__new_plain_memref(l->job, table, type, inner, 1 - inner);
-        if (type == table->type && inner == 1) stored.buffer->contents = contents;
-        else fi__fill(l, &stored);
-        fi__set_memref(&l->memrefs, table, &stored);
-    }
+    for (int id = 0; id < s->node_count; id++)
+        if (s->uses[id] && s->graph->nodes.items[id]->primitive == FI__GATHER)
+            fi__store_table(l, s->graph->nodes.items[id]);
+    FI__EACH (fi__group, group, s->groups)
+        if (group->anchor) fi__store_byte_codes(l, group->anchor);
 }
 
 fi__value fi__filter_as_matrix(fi__graph *g, fi__value filter, fi__size channels) {
@@ -69,6 +91,11 @@ static bool fi__is_plain(const fi__memref *alias, fi__value matrix) {
            fi__is_vector_aligned(alias->offset, alias->type);
 }
 
+static bool fi__is_packed(fi__value matrix) {
+    while (fi__has_trait(matrix, FI__INDEXES) && !matrix->is_stored) matrix = matrix->inputs[0];
+    return matrix->primitive == FI__PACKED;
+}
+
 static void fi__decode_for_run(fi__lowering *l, const fi__memref *memref) {
     memref->buffer->storage = FI__IN_ARENA;
     fi__copy_into(l, memref->value, memref);
@@ -81,7 +108,7 @@ fi__memref fi__plain_weight(fi__lowering *l, fi__value matrix, fi_type type) {
         fi__is_plain(&memref, matrix))
         return memref;
     memref = fi__new_plain_memref(l->job, matrix, type, 1, 2);
-    if (fi__transposed_packed(matrix)) fi__decode_for_run(l, &memref);
+    if (fi__is_packed(matrix)) fi__decode_for_run(l, &memref);
     else fi__fill(l, &memref);
     return memref;
 }

@@ -21,7 +21,7 @@ static fi__value fi__recurrent_codes(fi__graph *g, fi__value weights) {
     fi__value packed = operand ? fi__transposed_packed(operand) : NULL;
     return packed && packed->as.packing.bits == 8 && packed->input_count == FI__PACKED_CODEBOOK &&
                    fi__is_unit(packed->inputs[FI__PACKED_SCALES], 1) &&
-                   packed->inputs[FI__PACKED_ZEROS]->type == FI_U8
+                   fi__is_byte_integer(packed->inputs[FI__PACKED_ZEROS]->type)
                ? packed
                : NULL;
 }
@@ -30,7 +30,8 @@ static void fi__pass_decoding(fi__lowering *l, fi__kernel_desc *d, fi__value pac
     const fi__origin **origin = &d->program->origin;
     *origin = fi__join_origins(l->job, *origin, packed->origin);
     fi__memref scales = fi__dense_operand(l, packed->inputs[FI__PACKED_SCALES], FI_F32, origin);
-    fi__memref zeros = fi__dense_operand(l, packed->inputs[FI__PACKED_ZEROS], FI_U8, origin);
+    fi__memref zeros =
+        fi__dense_operand(l, fi__unsigned_part(l->g, packed, FI__PACKED_ZEROS), FI_U8, origin);
     fi__pass_pointer(d, "scales", &scales);
     fi__pass_pointer(d, "zero_points", &zeros);
 }
@@ -42,7 +43,9 @@ void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {
     int64_t units = fi__pin(fi__dim(node, 3)), width = fi__pin(fi__dim(node->inputs[0], 3));
     int64_t threads = fi__round_up(width, 32);
     fi__value weights = node->inputs[1], packed = fi__recurrent_codes(l->g, weights);
-    if (packed) weights = fi__reshape(l->g, packed->inputs[FI__PACKED_CODES], &weights->shape);
+    if (packed)
+        weights =
+            fi__reshape(l->g, fi__unsigned_part(l->g, packed, FI__PACKED_CODES), &weights->shape);
     fi_type weight_type = packed ? FI_U8 : fi__matrix_type(l, node);
     fi__kernel_desc d = fi__plain_desc(l, "recurrence", fi__lanes_for(weight_type), node->origin);
     fi__program *p = d.program;

@@ -7,7 +7,7 @@ from contrib_models import Contrib
 from few_rows import run_steps, stepping
 from harness import Model, assert_close, assert_l2, oracle, relative_l2
 from many_shapes import assert_right_in_a_row, varying
-from quantized_models import encoder, quantized
+from quantized_models import IN_BYTES, encoder, quantized
 
 f32 = np.float32
 
@@ -137,11 +137,12 @@ def test_the_sums_for_a_weights_zero_point_share_the_launch(cpu, gpu):
     w = m.integers(0, 255, 8, 32, 1, 1, dtype=np.uint8)
     sums = m.node("Cast", m.node("ConvInteger", levels, w, zero, np.uint8(77)), to=1)
     m.output(m.node("Mul", sums, m.node("Mul", scale, f32(0.25))))
-    assert [launch["tactic"] for launch in cpu.inspect(m)][:-1] == ["arguments", "map", "reduce"]
-    assert_l2(gpu.run(m), oracle(m), 1e-3)
+    tactics = [launch["tactic"] for launch in cpu.inspect(m, IN_BYTES)]
+    assert tactics[:-1] == ["arguments", "map", "reduce"]
+    assert_l2(gpu.run(m, IN_BYTES), oracle(m), 1e-3)
 
 
-@pytest.mark.parametrize("flags", [[], ["--fp16"]], ids=str)
+@pytest.mark.parametrize("flags", [[], [IN_BYTES], [IN_BYTES, "--fp16"]], ids=str)
 def test_an_encoder_is_as_close_to_floats_as_onnx_runtimes(gpu, tmp_path, flags):
     model = encoder(64, 72)
     path, [(name, truth)] = quantized(model, "dynamic", tmp_path), oracle(model).items()

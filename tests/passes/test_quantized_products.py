@@ -8,7 +8,7 @@ import pytest
 from contrib_models import SEEDS, Contrib
 from harness import CODES, Model, assert_close, assert_l2, oracle, relative_l2, serialized, stage
 from many_shapes import assert_right_in_a_row, feeds_at, varying
-from quantized_models import FORMS, convolutional, encoder, quantized
+from quantized_models import FORMS, IN_BYTES, convolutional, encoder, quantized
 from rewritten import ROUTES, after_passes
 
 E4M3FN, _, E5M2, _, UINT4, INT4, E2M1 = CODES
@@ -153,12 +153,12 @@ def test_a_convolutional_network_stores_only_bytes(cpu, tmp_path, form):
     assert_products_take_bytes(launches)
 
 
-@pytest.mark.parametrize(("form", "more"), [("qdq", 1), ("inputs_only", 0), ("dynamic", 5)])
+@pytest.mark.parametrize(("form", "more"), [("qdq", 0), ("qoperator", 0), ("inputs_only", 0), ("dynamic", 5)])
 def test_an_encoder_keeps_attention_fused(cpu, tmp_path, form, more):
-    """The first takes a launch to quantize attention's result. The last takes one before each
-    product, and one to zero the ranges."""
+    """The last takes a launch before each product, and one to zero the ranges."""
     model = encoder(128, 64)
-    launches = cpu.inspect(quantized(model, form, tmp_path), "--fp16", inputs=model.feeds)
+    path = quantized(model, form, tmp_path)
+    launches = cpu.inspect(path, "--fp16", IN_BYTES, inputs=model.feeds)
     assert sum(launch["tactic"].startswith("attention") for launch in launches) == 1
     assert len(launches) == len(cpu.inspect(model, "--fp16")) + more
     assert "int32" not in activations(launches)
@@ -173,8 +173,9 @@ def test_exact_precision_rounds_attention_as_the_file_does(cpu, tmp_path):
 
 def test_a_weights_zero_point_leaves_the_product_its_epilogue(cpu, tmp_path):
     model = convolutional()
-    launches = cpu.inspect(quantized(model, "qdq_unsigned", tmp_path), inputs=model.feeds)
+    launches = cpu.inspect(quantized(model, "qdq_unsigned", tmp_path), IN_BYTES, inputs=model.feeds)
     products = list(filter(is_product, launches))
+    assert_products_take_bytes(products)
     assert len(products) == 8 and "int32" not in activations(products)
 
 

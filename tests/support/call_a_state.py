@@ -11,7 +11,7 @@ def call_a_state(model: bytes, calls: list[tuple], options: dict) -> list:
     """A call is a method's name, of the state or else of its session, and its arguments. Each gives
     its result, or the message with which it was refused. "idle_kernels" gives that counter."""
     session = fastinfer.InferenceSession(model, **options)
-    state = session.create_state()
+    state = session.create_state() if options["state"] else session
 
     def outcome(name, *arguments):
         try:

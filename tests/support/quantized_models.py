@@ -51,13 +51,16 @@ def encoder(width: int = 32, tokens: int = 8, layers: int = 1) -> Network:
         split = m.node("Reshape", m.linear(x, width, width), [2, tokens, 2, width // 2])
         return m.node("Transpose", split, perm=order)
 
+    def scaled(x: str) -> str:
+        return m.node("Mul", x, m.node("Sqrt", np.float32([width**-0.5])))
+
     def norm(x: str) -> str:
         return m.node("LayerNormalization", x, 1 + m.noise(width, gain=0.1), m.noise(width))
 
     x = norm(x)
     for _ in range(layers):
-        scores = m.node("MatMul", heads(x, [0, 2, 1, 3]), heads(x, [0, 2, 3, 1]))
-        weights = m.node("Softmax", m.node("Div", scores, np.float32(width**0.5)))
+        scores = m.node("MatMul", scaled(heads(x, [0, 2, 1, 3])), heads(x, [0, 2, 3, 1]))
+        weights = m.node("Softmax", m.node("Div", scores, np.float32(width**0.25)))
         y = m.node(
             "Transpose", m.node("MatMul", weights, heads(x, [0, 2, 1, 3])), perm=[0, 2, 1, 3]
         )
@@ -85,14 +88,17 @@ FORMS: dict[str, dict[str, Any]] = {
         },
     },
     "dynamic": {"reduce_range": True},
+    "dynamic_attention": {"reduce_range": True, "extra_options": {"MatMulConstBOnly": False}},
 }
+# Small products would otherwise run in floats, where bytes need launches of their own.
+IN_BYTES = "--banTactic=packed"
 
 
 def quantized(model: Model, form: str, folder: Path) -> Path:
     source, target = folder / "float.onnx", folder / f"{form}.onnx"
     onnx.save(model.proto(), source)
     logging.getLogger().setLevel(logging.ERROR)
-    if form == "dynamic":
+    if form.startswith("dynamic"):
         quantization.quantize_dynamic(source, target, **FORMS[form])
     else:
         feeds = iter([model.feeds])

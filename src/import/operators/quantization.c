@@ -226,8 +226,7 @@ static fi__value fi__extreme(fi__graph *g, fi__op op, fi__value x, unsigned axes
     return fi__with_scalar(g, op, fi__reduce(g, op, x, axes), 0);
 }
 
-fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *call, fi__value x) {
-    FI__REQUIRE(call, x->type == FI_F32, "its input is %s, not float32", fi_type_name(x->type));
+fi__dynamic_levels fi__dynamic_levels_of(fi__graph *g, fi__value x) {
     unsigned axes = fi__axes_from(0, fi__rank(x));
     fi__value low = fi__extreme(g, FI__MIN, x, axes), high = fi__extreme(g, FI__MAX, x, axes);
     fi__value is_flat = fi__binary(g, FI__EQUAL, low, high);
@@ -237,6 +236,11 @@ fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *c
     q.zero = fi__with_scalar(g, FI__MIN, q.zero, UINT8_MAX);
     q.levels = fi__quantize(g, x, q.scale, q.zero, FI_U8);
     return q;
+}
+
+fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    FI__REQUIRE(call, x->type == FI_F32, "its input is %s, not float32", fi_type_name(x->type));
+    return fi__dynamic_levels_of(g, x);
 }
 
 static fi__value fi__import_dynamic_quantize(fi__graph *g, const fi__onnx_call *call) {

@@ -44,7 +44,9 @@ typedef struct fi__dynamic_levels {
     fi__value levels, scale, zero; /* uint8, and two single float32 */
 } fi__dynamic_levels;
 
-/* DynamicQuantizeLinear. */
+/* DynamicQuantizeLinear, of float32. */
+FI__LIB fi__dynamic_levels fi__dynamic_levels_of(fi__graph *g, fi__value x);
+/* The same, of a node's input, whose type it checks. */
 FI__LIB fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *call,
                                                     fi__value x);
 
