@@ -6,7 +6,7 @@
 // which takes its own 128 bytes of a stage's depth.
 //
 // Settings: those of packed.cuh, ROWS, WARPS, SPLITS, STAGES, STAGE_BYTES, FETCH_AHEAD, OCCUPANCY,
-// and the macro WGMMA_ROWS, which is ROWS or else 0 for mma.sync.
+// and the macros WGMMA_ROWS, which is ROWS or else 0 for mma.sync, and HAS_WINDOWS.
 #include "copies.cuh"
 #include "packed.cuh"
 
@@ -149,13 +149,21 @@ template <class T> struct ScalingCopier : Copier<OUTPUTS / SCALE_RUN, STAGE_BLOC
     }
 };
 
+#if HAS_WINDOWS
+#include "packed_windows.cuh"
+#endif
+
 struct Tile {
     const Arguments &a;
     // Tiles that share the larger operand are neighbours, so that it crosses device memory once.
     const int slow = divide(blockIdx.x, a.by_neighbours), fast = blockIdx.x - slow * a.neighbours;
     const int first_row = (a.shares_filter ? fast : slow) * ROWS;
     const int first_output = (a.shares_filter ? slow : fast) * OUTPUTS;
+#if HAS_WINDOWS
+    const WindowCopier<ROWS, 8 * SPLITS> left{a, first_row};
+#else
     const Copier<ROWS, 8 * SPLITS> left{a.left, u32(a.left_bytes), a.left_bytes, first_row, a.rows};
+#endif
     const Copier<OUTPUTS, CODE_VECTORS> codes{a.codes, u32(a.code_bytes), a.code_bytes,
                                               first_output, a.outputs};
     const ScalingCopier<Scale> scales{a, a.scales, first_output};
@@ -180,7 +188,7 @@ struct Tile {
         copies.codes = codes.copy(stage * CODE_VECTORS * 16, [&](u32 output, u32 vector) {
             return to + place_of_codes(output, 16 * vector);
         });
-        copies.scales = scales.load(stage, to + SCALES_START);
+        if (!SCALES_LAST) copies.scales = scales.load(stage, to + SCALES_START);
         if (HAS_ZERO_POINTS) copies.zero_points = zero_points.load(stage, to + ZERO_POINTS_START);
         return copies;
     }
@@ -233,11 +241,14 @@ DEVICE void store(const Tile &tile, const Sums &sums) {
     constexpr int ITEMS = ROWS / 4;
     Fetched fetched[FETCH_AHEAD];
     Extremes extremes;
+    Scalings<LANES>::Run<Scale> scales;
+    if (SCALES_LAST) scales.load(tile.a.scales, tile.place(0).vector * LANES);
     UNROLL for (int item = -FETCH_AHEAD; item < ITEMS; item++) {
         Fetched &own = fetched[(item + FETCH_AHEAD) % FETCH_AHEAD];
         if (item >= 0) {
             float total[LANES];
             EACH_LANE (l) total[l] = sums[l / 2][item / 2 * 4 + l % 2 * 2 + item % 2];
+            EACH_LANE (l) total[l] *= SCALES_LAST ? widen(scales[l]) : 1.0f;
             finish<false>(tile.a, tile.place(item), own, total, extremes);
         }
         if (item + FETCH_AHEAD < ITEMS) fetch(tile.a, tile.place(item + FETCH_AHEAD), own);

@@ -112,6 +112,7 @@ fi__value fi__packed_operand(fi__graph *g, fi__value x) {
    many as add little to the graph's weights. */
 static int64_t fi__smallest_packed_filter(fi__rewriter *r) {
     const double spare_share = 0.06;
+    const int64_t negligible = 1024;
     int64_t *smallest = FI__TOUCH(r->g->job, int64_t, r->notes, 0);
     if (*smallest) return *smallest;
     double spare = 0, bytes_by_size[64] = {0};
@@ -125,7 +126,7 @@ static int64_t fi__smallest_packed_filter(fi__rewriter *r) {
     }
     int size = 0;
     while (size < 62 && (spare -= bytes_by_size[size]) >= 0) size++;
-    return *smallest = (int64_t)1 << size;
+    return *smallest = FI__MAX((int64_t)1 << size, negligible);
 }
 
 static bool fi__can_pack_filter(fi__value conv) {

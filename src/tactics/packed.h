@@ -16,6 +16,8 @@ typedef struct fi__decoder {
 
 /* Whether the anchor's weight is packed in a way that those kernels can decode. */
 FI__LIB bool fi__as_decoder(const fi__lowering *l, fi__value anchor, fi__decoder *decoder);
+/* For a kernel that can. It saves work where an output has one scale. */
+static inline void fi__scale_last(fi__decoder *d) { d->scales_last = d->block >= d->depth; }
 /* The bytes of scales and zero points for `codes` of a row, from the start of a block or within
  * one. */
 FI__LIB int64_t fi__scaling_bytes(const fi__decoder *decoder, int64_t codes);
@@ -30,5 +32,14 @@ FI__LIB void fi__pass_packed_weight(fi__lowering *l, fi__kernel_desc *desc,
 static inline double fi__packed_bytes(const fi__decoder *d) {
     return (double)d->outputs * (double)(d->row_bytes + fi__scaling_bytes(d, d->depth));
 }
+
+/* ---- packed_windows.c ---- */
+
+/* Whether the kernel can gather the windows of this convolution. */
+FI__LIB bool fi__has_packed_windows(const fi__lowering *l, fi__value anchor);
+/* As fi__begin_product, with the input and its windows. */
+FI__LIB fi__kernel_desc fi__begin_packed_windows(fi__lowering *l, const fi__group *group,
+                                                 const fi__decoder *decoder, const char *name,
+                                                 int lanes);
 
 #endif

@@ -47,8 +47,14 @@ static bool fi__fit_packed_tile(const fi__card *card, const fi__packed_variant *
     return t->stages >= FI__FEWEST_PACKED_STAGES && code_bytes >= FI__VECTOR_BYTES;
 }
 
+/* Of a convolution, its pixels. */
+static fi__size fi__packed_rows(fi__value anchor) {
+    if (anchor->primitive == FI__MATMUL) return fi__dim(anchor, 1);
+    return fi__size_mul(fi__dim(anchor, 0), fi__span(&anchor->shape, 2, fi__rank(anchor)));
+}
+
 static fi__size fi__row_tiles(fi__value anchor, const fi__packed_tile *t) {
-    return fi__size_ceil_over(fi__dim(anchor, 1), t->variant->rows);
+    return fi__size_ceil_over(fi__packed_rows(anchor), t->variant->rows);
 }
 
 static int64_t fi__packed_slices(const fi__packed_tile *t) {
@@ -62,14 +68,31 @@ static int fi__packed_fetch_ahead(const fi__program *p, const fi__packed_variant
     return FI__MAX(FI__MIN(FI__MIN(fitting, most), v->rows / 4), 1);
 }
 
+static fi__kernel_desc fi__begin_packed_matmul(fi__lowering *l, const fi__group *group,
+                                               const fi__decoder *decoder, const char *name,
+                                               int lanes) {
+    fi__kernel_desc d = fi__begin_product(l, group, name, lanes, NULL);
+    int64_t size = (int64_t)fi_type_size(decoder->type);
+    int64_t left_bytes = fi__round_up(decoder->depth * size, FI__VECTOR_BYTES);
+    fi__value padded = fi__pad_to(l->g, group->anchor->inputs[0], 2, fi__fixed(left_bytes / size));
+    fi__memref left = fi__dense_operand(l, padded, decoder->type, &d.program->origin);
+    fi__pass_pointer(&d, "left", &left);
+    fi__pass_fixed(&d, "left_bytes", left_bytes);
+    return d;
+}
+
 static void fi__build_packed(fi__lowering *l, const fi__group *group,
                              const fi__candidate *candidate) {
     const fi__packed_variant *v = (const fi__packed_variant *)candidate->variant;
     fi__value anchor = group->anchor;
     fi__packed_tile t;
     fi__as_decoder(l, anchor, &t.decoder);
+    fi__scale_last(&t.decoder);
     fi__fit_packed_tile(l->card, v, &t);
-    fi__kernel_desc d = fi__begin_product(l, group, "packed_product", v->lanes, NULL);
+    bool is_conv = anchor->primitive == FI__CONV;
+    fi__kernel_desc d = (is_conv ? fi__begin_packed_windows : fi__begin_packed_matmul)(
+        l, group, &t.decoder, "packed_product", v->lanes);
+    fi__set_macro(&d, "HAS_WINDOWS", is_conv);
     fi__pass_packed_weight(l, &d, &t.decoder);
     fi__set_macro(&d, "WGMMA_ROWS", v->uses_wgmma ? v->rows : 0);
     fi__set(&d, "ROWS", v->rows);
@@ -80,16 +103,10 @@ static void fi__build_packed(fi__lowering *l, const fi__group *group,
     fi__set(&d, "FETCH_AHEAD", fi__packed_fetch_ahead(d.program, v));
     fi__set(&d, "OCCUPANCY", t.occupancy);
 
-    int64_t size = (int64_t)fi_type_size(t.decoder.type);
-    int64_t left_bytes = fi__round_up(t.decoder.depth * size, FI__VECTOR_BYTES);
-    fi__value padded = fi__pad_to(l->g, anchor->inputs[0], 2, fi__fixed(left_bytes / size));
-    fi__memref left = fi__dense_operand(l, padded, t.decoder.type, &d.program->origin);
-    fi__pass_pointer(&d, "left", &left);
-    fi__pass_fixed(&d, "left_bytes", left_bytes);
     fi__pass_fixed(&d, "stage_count", t.stage_count);
     fi__size row_tiles = fi__row_tiles(anchor, &t);
     fi__pass_tile_order(&d, fi__fixed(t.decoder.outputs * t.decoder.row_bytes),
-                        fi__size_times(fi__dim(anchor, 1), left_bytes), row_tiles,
+                        fi__in_bytes(fi__count(anchor->inputs[0]), t.decoder.type), row_tiles,
                         fi__packed_slices(&t), fi__fixed(0));
 
     fi__launch *launch =
@@ -114,7 +131,7 @@ static double fi__packed_stage_cycles(const fi__card *card, const fi__packed_til
 
 static double fi__packed_microseconds(const fi__card *card, fi__value anchor,
                                       const fi__packed_tile *t) {
-    double rows = (double)fi__guess(fi__dim(anchor, 1)), stages = (double)t->stage_count;
+    double rows = (double)fi__guess(fi__packed_rows(anchor)), stages = (double)t->stage_count;
     double tiles = ceil(rows / t->variant->rows) * (double)fi__packed_slices(t);
     double each = ceil(tiles / card->multiprocessors), busy = fi__packed_stage_cycles(card, t);
     /* A lone warp on a scheduler cannot hide its own waits. */
@@ -122,9 +139,9 @@ static double fi__packed_microseconds(const fi__card *card, fi__value anchor,
     double storing = t->variant->rows * t->outputs / 8.0;
     double cycles = fmax(each * (stages * busy + storing),
                          ceil(each / t->occupancy) * (stages * (busy + waiting) + storing + 1500));
-    double bytes =
-        fi__packed_bytes(&t->decoder) + rows * (double)fi_type_size(t->decoder.type) *
-                                            (double)(t->decoder.depth + t->decoder.outputs);
+    double elements =
+        (double)(fi__guess(fi__count(anchor->inputs[0])) + fi__guess(fi__count(anchor)));
+    double bytes = fi__packed_bytes(&t->decoder) + elements * (double)fi_type_size(t->decoder.type);
     return fmax(fi__launch_microseconds(card) + cycles / fi__sustained_cycles(card),
                 fi__streaming_microseconds(card, bytes) + 0.01 * cycles / card->cycles);
 }
@@ -149,7 +166,10 @@ static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choi
         {"packed.wgmma.64x64.split2", true, 64, 4, 2, 2, 2}};
     fi__value anchor = group->anchor;
     fi__packed_tile t;
-    if (!fi__as_decoder(l, anchor, &t.decoder) || fi__most(fi__dim(anchor, 1)) >= 1 << 30) return;
+    if (!fi__as_decoder(l, anchor, &t.decoder) || fi__most(fi__packed_rows(anchor)) >= 1 << 30 ||
+        (anchor->primitive == FI__CONV && !fi__has_packed_windows(l, anchor)))
+        return;
+    fi__scale_last(&t.decoder);
     /* wgmma would truncate a left operand of float32. */
     bool allows_tf32 = !uses_wgmma && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
     if ((!fi__is_half(t.decoder.type) && !allows_tf32) || !fi__has_mma_for(l->card, t.decoder.type))

@@ -24,8 +24,8 @@ enum {
     X("mma",              fi__propose_mma,          FI__PRODUCTS,   0,             "tiles",  false) \
     X("fma",              fi__propose_fma,          FI__PRODUCTS,   0,             "fma",    false) \
     X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles",  false) \
-    X("packed.mma",       fi__propose_packed_mma,   FI__MATMULS,    0,             "packed", false) \
-    X("packed.wgmma",     fi__propose_packed_wgmma, FI__MATMULS,    FI__HAS_WGMMA, "packed", false) \
+    X("packed.mma",       fi__propose_packed_mma,   FI__PRODUCTS,   0,             "packed", false) \
+    X("packed.wgmma",     fi__propose_packed_wgmma, FI__PRODUCTS,   FI__HAS_WGMMA, "packed", false) \
     X("attention.mma",    fi__propose_flash_mma,    FI__ATTENTIONS, 0,             "tiles",  false) \
     X("attention.fma",    fi__propose_flash_fma,    FI__ATTENTIONS, 0,             "tiles",  false) \
     X("attention.wgmma",  fi__propose_flash_wgmma,  FI__ATTENTIONS, FI__HAS_WGMMA, "tiles",  false) \

@@ -7,7 +7,8 @@ import onnx
 import pytest
 from byte_products import Products, as_architecture, check_forced
 from gpu.test_tiles import running_as
-from harness import assert_l2, real_gpu
+from gpu.test_tiles import running_as
+from harness import CODES, assert_l2, real_gpu
 from held_state import outcomes_of
 from many_shapes import assert_right_in_a_row, feeds_at
 
@@ -76,11 +77,46 @@ def test_wgmma(gpu, precision, round_):
     check_family(as_architecture(gpu, "sm_90"), "packed.wgmma", 70, precision, turn)
 
 
-@pytest.mark.parametrize("tactic", ["gemm", "wgmma"])
+# Channels end inside vectors and taps inside stages, and tiles cross rows and images.
+CONVOLUTIONS = [
+    ((2, 45, 7, 6), 35, (3, 3), np.int8, {"pads": [1, 2, 0, 1], "strides": [1, 2]}),
+    ((1, 64, 75), 40, (11,), np.uint8, {"pads": [15, 15], "dilations": [3]}),
+    ((3, 204, 5, 5), 72, (1, 1), CODES[5], {}),
+]
+
+
+@pytest.mark.parametrize("round_", ROUNDS)
+@pytest.mark.parametrize(
+    ("architecture", "family", "precision"),
+    [
+        ("sm_90", "packed.wgmma", "--fp16"),
+        ("sm_90", "packed.mma", "--verbose"),
+        ("sm_75", "packed.mma", "--fp16"),
+    ],
+)
+def test_convolutions(gpu, architecture, family, precision, round_):
+    device = running_as(gpu, "sm_75") if architecture == "sm_75" else gpu
+    if family == "packed.wgmma":
+        device = as_architecture(gpu, "sm_90")
+    model, first = Products(), round_ * MOST_VARIANTS + len(family + precision + architecture)
+    for at in range(first, first + MOST_VARIANTS):
+        *form, window = CONVOLUTIONS[at % len(CONVOLUTIONS)]
+        model.packed_conv(f"y{at}", *form, **window)
+    tactics = {}
+    for launch in device.inspect(model, precision):
+        names = sorted(name for name in launch["candidates"] if name.startswith(family))
+        for node in set(launch["nodes"]) & set(model.expected) if names else ():
+            tactics[node] = names[int(node[1:]) % len(names)]
+    assert tactics
+    check_forced(device, model, tactics, precision)
+
+
+@pytest.mark.parametrize("tactic", ["gemm", "wgmma", "direct"])
 def test_other_tactics_decode_it_in_each_run(gpu, tactic):
     model = Products()
     model.packed("y", 20, 96, 40, zeros=np.uint8)
-    check_forced(as_architecture(gpu, "sm_90"), model, {"y": tactic}, "--fp16")
+    model.packed_conv("z", (1, 24, 9), 40, (3,), pads=[1, 1])
+    check_forced(as_architecture(gpu, "sm_90"), model, dict.fromkeys("yz", tactic), "--fp16")
 
 
 @pytest.mark.parametrize("round_", ROUNDS)

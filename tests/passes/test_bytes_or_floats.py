@@ -5,7 +5,7 @@ import pytest
 from contrib_models import Contrib
 from harness import assert_close, assert_l2, oracle, relative_l2, serialized
 from held_state import outcomes_of
-from quantized_models import IN_BYTES, encoder, quantized
+from quantized_models import IN_BYTES, convolutional, encoder, quantized
 from rewritten import after_passes
 
 f32 = np.float32
@@ -73,7 +73,12 @@ def test_a_large_product_takes_bytes(cpu, shape, outputs):
 
 @pytest.mark.parametrize(
     ("network", "form"),
-    [(encoder, "dynamic"), (encoder, "dynamic_attention")],
+    [
+        (encoder, "dynamic"),
+        (encoder, "dynamic_attention"),
+        (convolutional, "dynamic"),
+        (convolutional, "qdq_unsigned"),
+    ],
 )
 def test_small_networks_take_no_more_launches_than_in_floats(cpu, tmp_path, network, form):
     model = network(128, 16)

@@ -153,7 +153,9 @@ def test_a_convolutional_network_stores_only_bytes(cpu, tmp_path, form):
     assert_products_take_bytes(launches)
 
 
-@pytest.mark.parametrize(("form", "more"), [("qdq", 0), ("qoperator", 0), ("inputs_only", 0), ("dynamic", 5)])
+@pytest.mark.parametrize(
+    ("form", "more"), [("qdq", 0), ("qoperator", 0), ("inputs_only", 0), ("dynamic", 5)]
+)
 def test_an_encoder_keeps_attention_fused(cpu, tmp_path, form, more):
     """The last takes a launch before each product, and one to zero the ranges."""
     model = encoder(128, 64)

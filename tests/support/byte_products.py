@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 import pytest
-from harness import CODES, Device, Model, assert_close
+from harness import CODES, Device, Model, assert_close, oracle
 from onnx import helper
 
 E4M3, _, E5M2, *_ = CODES
@@ -112,6 +112,20 @@ class Products(Model):
         steps = np.float64(codes).reshape(outputs, blocks, block) - points[..., None]
         weight = (steps * scales[..., None]).reshape(outputs, -1)[:, :depth]
         self.expected[self.output(y)] = dtype(x @ weight.T)
+
+    def packed_conv(self, name, image, outputs, taps, dtype=np.int8, **window):
+        """Only its filter is quantized, by channel."""
+        x = np.float32(self.random.integers(-2, 3, image))
+        middle = 128 * (dtype == np.uint8)
+        w = (middle + self.random.integers(-8, 8, (outputs, image[1], *taps))).astype(dtype)
+        zeros = (middle + self.random.integers(-2, 3, outputs)).astype(dtype)
+        scales = np.float32(self.random.choice([0.5, -0.25, 0.125], outputs))
+        plain = Model()
+        steps = (np.float32(w).T - np.float32(zeros)) * scales
+        plain.output(plain.node("Conv", plain.input(x), steps.T, name=name, **window))
+        w = self.node("DequantizeLinear", w, scales, zeros, axis=0)
+        self.output(self.node("Conv", self.input(x), w, name=name, **window))
+        self.expected |= oracle(plain)
 
     def codebook(self, name, rows, depth, outputs):
         """MatMulBnb4. Each row picks one column, so a result is one weight."""
