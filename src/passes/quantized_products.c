@@ -9,9 +9,18 @@
 
 /* ---- In floats ---- */
 
+/* Those of a concatenation are written by the kernels that compute its pieces. */
 static fi__value fi__half_steps(fi__graph *g, const fi__levels *levels) {
     fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F16) : NULL;
-    return fi__dequantize(g, levels->stored, NULL, zero, FI_F16);
+    fi__value x = levels->stored;
+    if (x->primitive != FI__CONCAT || x->is_weight || (zero && !fi__is_single(zero)))
+        return fi__dequantize(g, x, NULL, zero, FI_F16);
+    fi__value *pieces = FI__NEW(g->job, fi__value, x->input_count);
+    for (int i = 0; i < x->input_count; i++)
+        pieces[i] = fi__dequantize(g, x->inputs[i], NULL, zero, FI_F16);
+    fi__value steps = fi__retyped_clone(g, x, pieces, FI_F16);
+    fi__credit(g, steps, x->origin);
+    return steps;
 }
 
 /* How far from their zero point they can lie. */
