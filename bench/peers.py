@@ -63,7 +63,9 @@ class Peer:
 
     def time_eager(self, duration_s: str) -> Figures:
         times = []
-        for layout in (torch.contiguous_format, torch.channels_last):
+        has_volumes = any(weight.dim() == 5 for weight in self.model.parameters())
+        channels_last = torch.channels_last_3d if has_volumes else torch.channels_last
+        for layout in (torch.contiguous_format, channels_last):
             self.model.to(memory_format=layout)
             times.append(graph_ms(self._run, float(duration_s)))
         return {"graph_ms": min(times)}

@@ -88,6 +88,10 @@ def build(make: Make, size: Size) -> nn.Module:
         for parameter in model.parameters():
             if parameter.min() == parameter.max():
                 parameter += 0.02 * torch.randn_like(parameter)
+    # A table that is no buffer would be copied from the host in every run.
+    for module in model.modules():
+        for name in [name for name, x in vars(module).items() if isinstance(x, Tensor)]:
+            module.register_buffer(name, vars(module).pop(name), persistent=False)
     return model.to(device)
 
 
