@@ -58,8 +58,13 @@ DEVICE uint4 load_from_cluster(u32 address) {
     return x;
 }
 
-DEVICE void store_in_cluster(u32 address, float x) {
-    asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(x) : "memory");
+// Its bytes count at a barrier of the same block, as a copy's do.
+DEVICE void send_in_cluster(u32 address, float x, u32 barrier) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+            address),
+        "f"(x), "r"(barrier)
+        : "memory");
 }
 
 // Of all threads that have not returned.

@@ -19,17 +19,30 @@ typedef struct fi__decoding_variant {
        needs no merge between blocks, which would be a third of its time. */
     bool shares_keys;
     int cluster; /* the blocks that split the keys, and merge in shared memory; or 1 */
+    int vectors; /* of keys, that a thread has in flight on the tensor cores; or 0 without those */
 } fi__decoding_variant;
 
 static const fi__decoding_variant fi__decoding_variants[] = {
-    {"attention.decode.group.w4", 4, true, 1},
-    {"attention.decode.group.w8", 8, true, 1},
-    {"attention.decode.head.w8", 8, false, 1},
-    {"attention.decode.head.w16", 16, false, 1},
-    {"attention.decode.cluster", 4, false, FI__DECODING_CLUSTER}};
+    {"attention.decode.group.w4", 4, true, 1, 0},
+    {"attention.decode.group.w8", 8, true, 1, 0},
+    {"attention.decode.head.w8", 8, false, 1, 0},
+    {"attention.decode.head.w16", 16, false, 1, 0},
+    {"attention.decode.cluster", 4, false, FI__DECODING_CLUSTER, 0},
+    {"attention.decode.mma.w4", 4, true, 1, 8},
+    {"attention.decode.mma.w8", 8, true, 1, 8},
+    {"attention.decode.mma.w8d3", 8, true, 1, 12},
+    {"attention.decode.mma.w16", 16, true, 1, 8},
+    {"attention.decode.mma.cluster.w4", 4, true, FI__DECODING_CLUSTER, 8},
+    {"attention.decode.mma.cluster.w8d1", 8, true, FI__DECODING_CLUSTER, 4},
+    {"attention.decode.mma.cluster.w8d2", 8, true, FI__DECODING_CLUSTER, 8},
+    {"attention.decode.mma.cluster.w8d3", 8, true, FI__DECODING_CLUSTER, 12},
+    {"attention.decode.mma.cluster.w16", 16, true, FI__DECODING_CLUSTER, 8},
+    {"attention.decode.mma.c16.w4", 4, true, 16, 12},
+    {"attention.decode.mma.c16.w8", 8, true, 16, 8}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
+    bool uses_mma;
     int64_t width, value_width;
     int64_t lanes, team, depth, slices, step;
     int64_t group, rows, splits, cluster;
@@ -48,12 +61,18 @@ static int64_t fi__heads_in_group(const fi__attention_problem *p) {
     return group;
 }
 
-static void fi__lay_out_teams(const fi__attention_problem *p, fi__decoding_layout *out) {
+static void fi__lay_out_teams(const fi__attention_problem *p, const fi__decoding_variant *variant,
+                              fi__decoding_layout *out) {
     out->width = fi__round_up(p->width, FI__DECODING_ALIGNMENT);
     out->value_width = fi__round_up(p->value_width, FI__DECODING_ALIGNMENT);
     out->lanes = FI__VECTOR_BYTES /
                  FI__MAX(fi__operand_bytes(p, FI__KEYS), fi__operand_bytes(p, FI__VALUES));
     int64_t vectors = FI__MAX(out->width, out->value_width) / out->lanes;
+    if (out->uses_mma) {
+        out->team = 4;
+        out->depth = FI__MAX(variant->vectors / (2 * fi__ceil_div(vectors, out->team)), 1);
+        return;
+    }
     for (out->team = 1; out->team < FI__MIN(vectors, 32);) out->team *= 2;
     out->depth = FI__MIN(out->team, FI__VECTORS_IN_FLIGHT / fi__ceil_div(vectors, out->team));
 }
@@ -111,7 +130,8 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
                                                 const fi__attention_problem *p,
                                                 const fi__decoding_variant *variant) {
     fi__decoding_layout out = FI__ZERO;
-    fi__lay_out_teams(p, &out);
+    out.uses_mma = variant->vectors > 0;
+    fi__lay_out_teams(p, variant, &out);
     out.group = fi__heads_in_group(p);
     out.groups = fi__size_over(p->heads, out.group);
     /* Rows do not follow the number of queries, so that all its buckets have one kernel. */
@@ -119,7 +139,7 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
     out.rows = variant->shares_keys ? fi__ceil_div(out.group, parts) : 1;
     out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
     out.slices = FI__MAX(variant->warps / out.rows, 1);
-    out.step = out.slices * (32 / out.team) * out.depth;
+    out.step = out.slices * (out.uses_mma ? out.rows * 16 : 32 / out.team) * out.depth;
     out.splits = out.cluster = variant->cluster;
     if (out.cluster == 1) fi__choose_splits(card, p, &out);
     return out;
@@ -178,6 +198,7 @@ static void fi__set_decoding(fi__kernel_desc *d, const fi__attention_problem *p,
     fi__set(d, "OUTPUT_WIDTH", p->value_width);
     fi__set(d, "KEY_STRIDE", fi__built_in_stride(p, FI__KEYS));
     fi__set(d, "VALUE_STRIDE", fi__built_in_stride(p, FI__VALUES));
+    fi__set_macro(d, "USES_MMA", layout->uses_mma);
     fi__set_macro(d, "CLUSTER", layout->cluster);
     fi__set(d, "TEAM", layout->team);
     fi__set(d, "DEPTH", layout->depth);
@@ -214,10 +235,19 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     launch->threads[0] = fi__fixed(32 * warps);
     launch->cluster = (int)layout.cluster;
     launch->shared_bytes =
-        fi__fixed((warps + layout.rows * layout.cluster) * fi__partial_bytes(&layout));
+        fi__fixed((warps * (layout.uses_mma ? layout.rows : 1) + layout.cluster + 1) *
+                  fi__partial_bytes(&layout));
 }
 
 /* ---- The variants ---- */
+
+static bool fi__can_decode_on_tensor_cores(const fi__lowering *l, const fi__attention_problem *p) {
+    const int widest = 256; /* that registers hold */
+    return fi__is_half(p->type) && fi__has_mma_for(l->card, p->type) &&
+           p->inputs[FI__KEYS].memref.type == p->type &&
+           p->inputs[FI__VALUES].memref.type == p->type &&
+           FI__MAX(p->width, p->value_width) <= widest;
+}
 
 void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     if (!fi__is_decoding(group->anchor)) return;
@@ -225,6 +255,7 @@ void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choic
     for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
         const fi__decoding_variant *variant = &fi__decoding_variants[i];
         if (variant->cluster > 1 && !(fi__usable_features(l) & FI__HAS_WGMMA)) continue;
+        if (variant->vectors && !fi__can_decode_on_tensor_cores(l, &p)) continue;
         fi__decoding_layout layout = fi__lay_out_decoding(l->card, &p, variant);
         fi__propose(l, choices, variant->name, fi__decoding_microseconds(l->card, &p, &layout),
                     fi__build_decoding, variant);

@@ -183,6 +183,13 @@ void await_phase(unsigned barrier, unsigned phase) {
     await_change(&barrier_at(barrier).phase, phase);
 }
 
+void send_in_cluster(unsigned address, float x, unsigned barrier_address) {
+    memcpy(shared_pointer(address, sizeof x), &x, sizeof x);
+    Barrier &barrier = barrier_at(barrier_address);
+    barrier.bytes -= sizeof x;
+    settle(barrier);
+}
+
 bool land_bulk_copy() {
     if (bulk_copies.empty()) return false;
     const BulkCopy &copy = bulk_copies.front();

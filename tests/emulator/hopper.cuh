@@ -3,6 +3,7 @@
 #include "common.cuh"
 
 using emulator::await_phase, emulator::commit_products, emulator::in_block, emulator::init_barrier;
+using emulator::send_in_cluster;
 
 // Every store is seen at once.
 DEVICE void publish_barriers() {}
@@ -15,10 +16,6 @@ DEVICE void arrive_in_cluster(u32 barrier) { emulator::arrive(barrier, 0); }
 
 DEVICE uint4 load_from_cluster(u32 address) {
     return *(const uint4 *)emulator::shared_pointer(address, sizeof(uint4));
-}
-
-DEVICE void store_in_cluster(u32 address, float x) {
-    *(float *)emulator::shared_pointer(address, sizeof x) = x;
 }
 
 DEVICE void synchronize_cluster() { emulator::sync_cluster(); }

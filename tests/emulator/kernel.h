@@ -45,6 +45,7 @@ unsigned in_block(unsigned rank, unsigned address);
 void init_barrier(unsigned barrier, unsigned arrivals);
 void arrive(unsigned barrier, unsigned expected_bytes);
 void await_phase(unsigned barrier, unsigned phase);
+void send_in_cluster(unsigned address, float x, unsigned barrier);
 
 // With several `blocks`, it is a multicast.
 struct Delivery {
