@@ -132,6 +132,9 @@ static int fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *k
     if (kernel->prefers_shared_memory || percent < 100)
         FI__CUDA(job, device, cuFuncSetAttribute, function,
                  FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent);
+    if (kernel->has_large_clusters)
+        FI__CUDA(job, device, cuFuncSetAttribute, function,
+                 FI__CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     kernel->function = function;
     return 0;
 }

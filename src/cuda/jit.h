@@ -11,6 +11,7 @@ typedef struct fi__kernel {
     bool is_quick;           /* to compile */
     bool is_wanted;          /* a plan that is being made counts on it, and will have it loaded */
     bool prefers_shared_memory; /* over L1, so that the next kernel finds room to start */
+    bool has_large_clusters;    /* of more blocks than every card allows */
 } fi__kernel;
 
 typedef FI__ARRAY(fi__kernel *) fi__kernel_list;

@@ -3,7 +3,7 @@
 // A row is one query of one head. A block has ROWS of those that share a key head, and SLICES warps
 // for each. The keys are split among `splits` blocks, and go straight from memory to registers. The
 // parts of the online softmax are merged in a fixed order: within each block, and then by the last
-// block to finish. If the splits are a CLUSTER, each merges a row instead, in shared memory.
+// block to finish. If the splits are a CLUSTER, they share out the rows instead, and merge, in shared memory.
 //
 // Settings: the types Query, Key, Value, Bias, Output and Weight; WIDTH and VALUE_WIDTH, in
 // multiples of 8, and OUTPUT_WIDTH; KEY_STRIDE and VALUE_STRIDE, in bytes, or 0 if they vary;
@@ -56,9 +56,9 @@ struct Result : Row {
 #if CLUSTER > 1
 
 struct Splits {
-    static_assert(ROWS <= CLUSTER);
+    static constexpr int TURNS = (ROWS - 1) / CLUSTER + 1; // rows are dealt to the blocks
     const Result &row;
-    const u32 barrier = shared_address(spare_partials() + CLUSTER);
+    const u32 barrier = shared_address(spare_partials() + TURNS * CLUSTER);
 
     DEVICE bool has_work() const { return true; }
 
@@ -66,7 +66,8 @@ struct Splits {
     DEVICE void prepare() const {
         if (threadIdx.x == 0) {
             init_barrier(barrier, 1);
-            arrive_expecting(barrier, CLUSTER * (VALUE_WIDTH + 2) * sizeof(float));
+            const int rows = (ROWS - row.split + CLUSTER - 1) / CLUSTER;
+            arrive_expecting(barrier, rows * CLUSTER * (VALUE_WIDTH + 2) * sizeof(float));
             publish_barriers();
         }
         __syncthreads();
@@ -75,16 +76,18 @@ struct Splits {
 
     DEVICE void merge(const Merged<PARTS> &merged, float sink) const {
         if (STORES_WEIGHTS) synchronize_cluster(); // for the others' scores
+        const int rank = own_row() % CLUSTER;
+        Partial *const parts = spare_partials() + own_row() / CLUSTER * CLUSTER;
         const auto send = [&](float &to, float x) {
-            send_in_cluster(in_block(own_row(), shared_address(&to)), x,
-                            in_block(own_row(), barrier));
+            send_in_cluster(in_block(rank, shared_address(&to)), x,
+                            in_block(rank, barrier));
         };
-        Partial &own = spare_partials()[row.split];
+        Partial &own = parts[row.split];
         merged.each_column<VALUE_WIDTH>([&](int at, float total) { send(own.totals[at], total); });
         if (threadIdx.x % ROW_THREADS == 0) send(own.peak, merged.peak), send(own.sum, merged.sum);
-        if (own_row() != row.split) return;
+        if (rank != row.split) return;
         await_phase(barrier, 0);
-        row.finish_row(Merged<CLUSTER>(spare_partials()), sink);
+        row.finish_row(Merged<CLUSTER>(parts), sink);
     }
 };
 

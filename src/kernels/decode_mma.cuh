@@ -1,8 +1,8 @@
 // Flash decoding's walk over the keys, on the tensor cores.
 //
-// Each warp has all the block's rows, one to a team of four threads, and takes DEPTH tiles of 16
-// keys in a step. The tensor cores take the registers as they are loaded: that permutes the
-// columns, but alike in queries and keys.
+// Each warp has all the block's rows, and takes DEPTH tiles of 16 keys in a step. A team of four
+// threads has a row's scores. The tensor cores take the registers as they are loaded: that permutes
+// the columns, but alike in queries and keys.
 #pragma once
 #include "decode_row.cuh"
 
@@ -10,67 +10,99 @@
 constexpr int DEALT_KEYS = 16, PARTS = WARPS;
 // Of a tile's keys, those whose scores and values a thread has.
 constexpr int OWN_KEYS = 4;
-// A warp reads a row of values in runs of eight vectors.
-constexpr int VALUE_RUNS = (TotalsPart::VECTORS + 1) / 2;
+// A warp reads a row of values in runs of a vector for each team.
+constexpr int VALUE_RUNS = (VALUE_WIDTH - 1) / (TEAMS * LANES) + 1;
 
 DEVICE int own_team() { return threadIdx.x % 32 / TEAM; }
 DEVICE int own_key(int first, int i) { return first + i / 2 * 8 + threadIdx.x % TEAM * 2 + i % 2; }
-
-// The products then leave each thread the columns of its TotalsPart.
-DEVICE int value_column(int run) { return (run * 8 + own_team() % 2 * 4 + own_team() / 2) * LANES; }
-
-// The rows are the upper half of the left operand.
-DEVICE void multiply(float *two_sums, u32 left, u32 later_left, u32 right, u32 later_right) {
-    float sums[4] = {two_sums[0], two_sums[1]};
-    const u32 rows[] = {left, 0, later_left, 0};
-    mma(Key{}, sums, rows, right, later_right);
-    two_sums[0] = sums[0], two_sums[1] = sums[1];
+DEVICE int value_column(int run) { return (run * TEAMS + own_team()) * LANES; }
+DEVICE bool has_column(int run) {
+    return VALUE_WIDTH % (TEAMS * LANES) == 0 || value_column(run) < VALUE_WIDTH;
 }
 
+// A warp's online softmax. A thread has the peak of its team's row, a part of its sum, and its
+// team's columns of the totals of two other rows.
+struct WarpSoftmax {
+    float totals[VALUE_RUNS][2 * LANES] = {}, peak = negative_infinity(), sum = 0;
+
+    static DEVICE int row_of_totals(int i) { return threadIdx.x % TEAM * 2 + i; }
+
+    // Takes the thread's highest score, and returns the new shift.
+    DEVICE float raise_peak(float higher) {
+        UNROLL for (int distance = 1; distance < TEAM; distance *= 2) higher =
+            fmaxf(higher, __shfl_xor_sync(~0u, higher, distance));
+        const float shift = shift_for(higher), decay = relative_weight(peak, shift);
+        peak = higher, sum *= decay;
+        UNROLL for (int i = 0; i < 2; i++) {
+            const float of_row = __shfl_sync(~0u, decay, row_of_totals(i) * TEAM);
+            UNROLL for (int run = 0; run < VALUE_RUNS; run++) EACH_LANE (l)
+                totals[run][2 * l + i] *= of_row;
+        }
+        return shift;
+    }
+
+    // Each row's partial is PARTS after that of the one before.
+    DEVICE void store(Partial *first) {
+        UNROLL for (int i = 0; i < 2; i++) UNROLL for (int run = 0; run < VALUE_RUNS; run++)
+            store_lanes<float>((char *)(first + row_of_totals(i) * PARTS), value_column(run),
+                               row_of_totals(i) < ROWS && has_column(run), LANES,
+                               [&](int l) { return totals[run][2 * l + i]; });
+        UNROLL for (int distance = 1; distance < TEAM; distance *= 2) sum +=
+            __shfl_xor_sync(~0u, sum, distance);
+        if (own_team() < ROWS && threadIdx.x % TEAM == 0)
+            first[own_team() * PARTS].peak = peak, first[own_team() * PARTS].sum = sum;
+    }
+};
+
+// A left operand for each vector. Its upper rows have the vector's first half, and its lower rows
+// the second.
 struct Queries {
-    u32 words[QueryPart::COUNT / 2];
+    u32 operands[QueryPart::VECTORS][4];
 
     DEVICE explicit Queries(const QueryPart &part) {
-        UNROLL for (int i = 0; i < QueryPart::COUNT / 2; i++) words[i] =
-            IS_SAME<Query, Key> ? part.vectors[i / 4].words[i % 4]
-                                : pack_pair(Key{}, part[2 * i], part[2 * i + 1]);
+        UNROLL for (int i = 0; i < QueryPart::COUNT / 2; i++)
+            operands[i / 4][i % 2 * 2 + i / 2 % 2] =
+                IS_SAME<Query, Key> ? part.vectors[i / 4].words[i % 4]
+                                    : pack_pair(Key{}, part[2 * i], part[2 * i + 1]);
     }
 };
 
 struct Tile {
+    int first;
     KeyPart keys[2];
     Packed<Value> values[OWN_KEYS][VALUE_RUNS];
     Masks masks[OWN_KEYS];
     float scores[OWN_KEYS];
 
-    DEVICE void load(const Operands &row, int first, KeyRange readable) {
+    // Keys past the `last` repeat it.
+    DEVICE void load(const Operands &row, int last) {
         UNROLL for (int half = 0; half < 2; half++) {
-            const int key = first + half * 8 + own_team();
-            keys[half].load(KeyPart::start_in(row.keys) + key * row.key_stride,
-                            readable.holds(key));
+            const int key = min(first + half * 8 + own_team(), last);
+            keys[half].load(KeyPart::start_in(row.keys) + key * row.key_stride, true);
         }
         UNROLL for (int i = 0; i < OWN_KEYS; i++) {
-            const int key = own_key(first, i);
-            masks[i] = row.masks_at(key, readable.holds(key));
-            UNROLL for (int run = 0; run < VALUE_RUNS; run++) values[i][run] =
-                load_lanes<Value>(row.values + key * row.value_stride, value_column(run),
-                                  readable.holds(key) && value_column(run) < VALUE_WIDTH, LANES);
+            const int key = min(own_key(first, i), last);
+            masks[i] = row.masks_at(key, true);
+            UNROLL for (int run = 0; run < VALUE_RUNS; run++) values[i][run] = load_lanes<Value>(
+                row.values + value_column(run) * sizeof(Value) + key * row.value_stride, 0,
+                has_column(run), LANES);
         }
     }
 
     // Returns the thread's highest.
-    DEVICE float score(const Operands &row, const Queries &queries, int first, KeyRange range) {
-        float products[OWN_KEYS] = {}, highest = negative_infinity();
-        UNROLL for (int at = 0; at < KeyPart::COUNT / 2; at += 2) {
+    DEVICE float score(const Operands &row, const Queries &queries, KeyRange range) {
+        float upper[2][4] = {}, lower[2][4] = {}, highest = negative_infinity();
+        UNROLL for (int at = 0; at < KeyPart::VECTORS; at++) {
             UNROLL for (int half = 0; half < 2; half++) {
-                const u32 *key = keys[half].vectors[at / 4].words + at % 4;
-                multiply(products + 2 * half, queries.words[at], queries.words[at + 1], key[0],
-                         key[1]);
+                const u32 *key = keys[half].vectors[at].words;
+                mma(Key{}, upper[half], queries.operands[at], key[0], key[1]);
+                mma(Key{}, lower[half], queries.operands[at], key[2], key[3]);
             }
         }
         UNROLL for (int i = 0; i < OWN_KEYS; i++) {
+            const float product = upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
             const bool is_seen = range.holds(own_key(first, i));
-            scores[i] = is_seen ? row.score_of(products[i], masks[i]) : negative_infinity();
+            scores[i] = is_seen ? row.score_of(product, masks[i]) : negative_infinity();
             if (is_seen) row.keep_score(own_key(first, i), scores[i]);
             highest = fmaxf(highest, scores[i]);
         }
@@ -78,98 +110,112 @@ struct Tile {
     }
 
     // A value that no row sees may be NaN.
-    DEVICE void add_to(Softmax &softmax, float shift, int first, KeyRange seen) const {
-        u32 weights[2], kept[2];
+    DEVICE void clear_values_outside(KeyRange seen) {
+        if (seen.holds(first) && seen.holds(first + DEALT_KEYS - 1)) return;
+        UNROLL for (int i = 0; i < OWN_KEYS * VALUE_RUNS;
+                    i++) if (!seen.holds(own_key(first, i % OWN_KEYS)))
+            values[i % OWN_KEYS][i / OWN_KEYS] = {};
+    }
+
+    // The values are the left operand, transposed.
+    DEVICE void add_to(WarpSoftmax &softmax, float shift) const {
+        u32 weights[2];
         UNROLL for (int half = 0; half < 2; half++) {
             const float low = relative_weight(scores[2 * half], shift),
                         high = relative_weight(scores[2 * half + 1], shift);
-            const int key = own_key(first, 2 * half);
             softmax.sum += low + high;
             weights[half] = pack_pair(Value{}, low, high);
-            kept[half] = (seen.holds(key) ? 0xffff : 0) | (seen.holds(key + 1) ? 0xffff0000 : 0);
         }
-        UNROLL for (int run = 0; run < VALUE_RUNS; run++) EACH_LANE (l) {
-            const auto pair = [&](int half) {
-                return kept[half] & __byte_perm(values[2 * half][run].words[l / 2],
-                                                values[2 * half + 1][run].words[l / 2],
-                                                l % 2 ? 0x7632 : 0x5410);
-            };
-            const int low = 2 * run * LANES + l,
-                      high = low + LANES < TotalsPart::COUNT ? low + LANES : low;
-            float totals[] = {softmax.totals[low], softmax.totals[high]};
-            multiply(totals, weights[0], weights[1], pair(0), pair(1));
-            softmax.totals[high] = totals[1], softmax.totals[low] = totals[0];
+        UNROLL for (int run = 0; run < VALUE_RUNS; run++)
+            UNROLL for (int word = 0; word < 4; word++) {
+            u32 columns[4];
+            UNROLL for (int i = 0; i < 4; i++) columns[i] =
+                __byte_perm(values[i / 2 * 2][run].words[word],
+                            values[i / 2 * 2 + 1][run].words[word], i % 2 ? 0x7632 : 0x5410);
+            mma(Value{}, softmax.totals[run] + 4 * word, columns, weights[0], weights[1]);
         }
     }
 };
 
 // The least that holds the ranges of all the rows.
 DEVICE KeyRange joined_over_rows(KeyRange range) {
-    UNROLL for (int distance = TEAM; distance < TEAM * ROWS; distance *= 2) {
+    UNROLL for (int distance = TEAM; distance < 32; distance *= 2) {
         if (HAS_BEGINS) range.begin = min(range.begin, __shfl_xor_sync(~0u, range.begin, distance));
         range.end = max(range.end, __shfl_xor_sync(~0u, range.end, distance));
     }
-    return {HAS_BEGINS ? __shfl_sync(~0u, range.begin, 0) : 0, __shfl_sync(~0u, range.end, 0)};
+    return range;
 }
+
+struct Step {
+    const int first, stride, end;
+    Tile tiles[DEPTH];
+
+    DEVICE Step(int first, int stride, int end) : first(first), stride(stride), end(end) {}
+
+    template <class Take> DEVICE void each_tile(Take take) {
+        UNROLL for (int i = 0; i < DEPTH; i++) {
+            tiles[i].first = first + i * stride;
+            if (i && tiles[i].first >= end) return;
+            take(tiles[i]);
+        }
+    }
+};
 
 struct Walk {
     const Arguments &a;
     const Operands row{{a, own_team()}};
-    const int start = (threadIdx.x / 32 * a.splits + row.split) * DEALT_KEYS;
-    const int stride = WARPS * a.splits * DEALT_KEYS;
+    // The shuffle tells the compiler that a warp agrees on its tiles.
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const int start = (warp * a.splits + row.split) * DEALT_KEYS,
+              stride = WARPS * a.splits * DEALT_KEYS;
 
     // Half of the warp has the keys, and half the values.
     DEVICE void prefetch(int first, int end) const {
-        constexpr int LINE = 128;
+        constexpr int LINE = 128 / sizeof(Key);
         const bool has_values = threadIdx.x & DEALT_KEYS;
-        const int bytes = (has_values ? VALUE_WIDTH : WIDTH) * sizeof(Key);
         UNROLL for (int depth = 0; depth < DEPTH; depth++) {
             const int key = first + depth * stride + threadIdx.x % DEALT_KEYS;
             const char *from =
                 has_values ? row.values + key * row.value_stride : row.keys + key * row.key_stride;
-            UNROLL for (int at = 0; at < (WIDTH > VALUE_WIDTH ? WIDTH : VALUE_WIDTH) * sizeof(Key);
-                        at += LINE) if (key < end && at < bytes) prefetch_to_l2(from + at);
+            UNROLL for (int at = 0; at < WIDTH || at < VALUE_WIDTH;
+                        at += LINE) if (key < end && at < (has_values ? VALUE_WIDTH : WIDTH))
+                prefetch_to_l2((const Key *)from + at);
         }
     }
 
     DEVICE void prefetch_step(int step) const { prefetch(start + step * DEPTH * stride, a.keys); }
 
-    // Returns what the rows see. All loads come first, so that a step waits for memory once.
-    DEVICE KeyRange take_step(Softmax &softmax, int first, KeyRange readable) const {
+    // Returns where the rows' keys end. All loads come first, so that a step waits for memory once.
+    DEVICE int take_step(WarpSoftmax &softmax, int first, int end) const {
+        Step step{first, stride, end};
         QueryPart query_part;
-        Tile tiles[DEPTH];
         query_part.load(row.asked, true);
-        UNROLL for (int i = 0; i < DEPTH; i++) tiles[i].load(row, first + i * stride, readable);
-        const KeyRange range = row.find_range(), seen = joined_over_rows(range);
-        prefetch(first + 2 * DEPTH * stride, seen.end);
+        const KeyRange range = row.find_range();
+        step.each_tile([&](Tile &tile) { tile.load(row, end - 1); });
+        if (first + 2 * DEPTH * stride < end) prefetch(first + 2 * DEPTH * stride, end);
 
+        const KeyRange seen = joined_over_rows(range);
         const Queries queries(query_part);
         float highest = softmax.peak;
-        UNROLL for (int i = 0; i < DEPTH; i++) highest =
-            fmaxf(highest, tiles[i].score(row, queries, first + i * stride, range));
-        UNROLL for (int distance = 1; distance < TEAM; distance *= 2) highest =
-            fmaxf(highest, __shfl_xor_sync(~0u, highest, distance));
+        step.each_tile(
+            [&](Tile &tile) { highest = fmaxf(highest, tile.score(row, queries, range)); });
         const float shift = softmax.raise_peak(highest);
-        UNROLL for (int i = 0; i < DEPTH; i++) if (!i || first + i * stride < seen.end) tiles[i]
-            .add_to(softmax, shift, first + i * stride, seen);
-        return seen;
+        step.each_tile(
+            [&](Tile &tile) { tile.clear_values_outside(seen), tile.add_to(softmax, shift); });
+        return seen.end;
     }
 
     DEVICE Merged<PARTS> attend() const {
         // Unless there is a window, the first keys are loaded without waiting for the ends.
-        KeyRange readable = HAS_BEGINS ? joined_over_rows(row.find_range()) : KeyRange{0, a.keys};
+        auto [begin, end] = HAS_BEGINS ? joined_over_rows(row.find_range()) : KeyRange{0, a.keys};
         int first = start;
-        if (readable.begin >= first + DEALT_KEYS)
-            first += ((readable.begin - first - DEALT_KEYS) / stride + 1) * stride;
-        Softmax softmax;
+        if (HAS_BEGINS && begin >= first + DEALT_KEYS)
+            first += ((begin - first - DEALT_KEYS) / stride + 1) * stride;
+        WarpSoftmax softmax;
 #pragma unroll 1
-        for (; first < readable.end; first += DEPTH * stride)
-            readable = take_step(softmax, first, readable);
-
+        for (; first < end; first += DEPTH * stride) end = take_step(softmax, first, end);
         Partial *const parts = (Partial *)shared_memory();
-        UNROLL for (int distance = 1; distance < TEAM; distance *= 2) softmax.sum +=
-            __shfl_xor_sync(~0u, softmax.sum, distance);
-        if (own_team() < ROWS) softmax.store(parts[own_team() * PARTS + threadIdx.x / 32]);
+        softmax.store(parts + warp);
         __syncthreads();
         return Merged<PARTS>(parts + own_row() * PARTS);
     }

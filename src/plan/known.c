@@ -67,7 +67,7 @@ fi__problem fi__problem_of(fi__job *job, fi__planner *planner, fi__key environme
     long size = lround(FI__STEPS_TO_DOUBLE * log2(1 + fi__multiply_adds(group->anchor, fi__guess)));
     fi__key bucket = fi__mix(fi__mix(choices->bucket, is_symbolic), job->options->no_tuning);
     fi__problem problem = {
-        choices, fi__known_tactics_of(job, planner, layer), size, bucket, is_symbolic, NULL};
+        choices, fi__known_tactics_of(job, planner, layer), size, bucket, is_symbolic, NULL, false};
     return problem;
 }
 

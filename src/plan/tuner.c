@@ -124,11 +124,8 @@ static void fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *grou
     decision.anchor = group->anchor;
     decision.result_key = fi__mix(t->environment, problem->bucket);
     bool is_near = !t->overrules && fi__is_near_known(problem);
-    /* In a step, such a product starts early and finds its weight in no cache. Timing it alone
-       would favour the tactics that leave no room for its neighbours. */
-    bool misleads =
-        fi__runs_in_steps(t->schedule) && fi__has_few_rows(group->anchor) && !choices->is_forced;
-    if (!t->job->options->no_tuning && !misleads) fi__seek_result(t, l, group, is_near, &decision);
+    if (!t->job->options->no_tuning && !problem->is_step)
+        fi__seek_result(t, l, group, is_near, &decision);
     const fi__tuning_result *result = decision.problem.result;
     /* Once a model is prepared, even a winner must give way to what is ready. */
     if (t->is_symbolic || (problem->known->count && !t->may_tune) || (is_near && !result))
@@ -147,6 +144,8 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
     if (fi__files_have_changed(t->job)) fi__keep_to_resident_weights(l, group, choices);
     fi__problem problem =
         fi__problem_of(t->job, t->planner, t->environment, group, choices, t->is_symbolic);
+    problem.is_step = fi__runs_in_steps(t->schedule) && !choices->is_forced &&
+ (fi__has_few_rows(group->anchor) || fi__is_decoding(group->anchor));
     const fi__known_tactic *taken = t->overrules ? NULL : fi__taken_tactic(&problem);
     if (!taken) {
         fi__decide_anew(t, l, group, choices, &problem);

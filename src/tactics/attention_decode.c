@@ -6,7 +6,9 @@
 
 enum {
     FI__MOST_DECODING_ROWS = 8, /* in a block */
-    FI__DECODING_CLUSTER = 8,   /* the most that every card with clusters allows */
+    FI__PORTABLE_CLUSTER = 8,   /* the most that every card with clusters allows */
+    FI__TILE_KEYS = 16, /* on the tensor cores */
+ FI__L2_BYTES_PER_CYCLE = 48, /* to a multiprocessor */
     FI__MOST_KEY_SPLITS = 64,   /* one block merges them all */
     FI__VECTORS_IN_FLIGHT = 8,  /* of keys, for each thread; and as many of values */
     FI__RESIDENT_WARPS = 16     /* what a multiprocessor's registers then hold */
@@ -27,18 +29,20 @@ static const fi__decoding_variant fi__decoding_variants[] = {
     {"attention.decode.group.w8", 8, true, 1, 0},
     {"attention.decode.head.w8", 8, false, 1, 0},
     {"attention.decode.head.w16", 16, false, 1, 0},
-    {"attention.decode.cluster", 4, false, FI__DECODING_CLUSTER, 0},
-    {"attention.decode.mma.w4", 4, true, 1, 8},
-    {"attention.decode.mma.w8", 8, true, 1, 8},
+    {"attention.decode.cluster", 4, false, FI__PORTABLE_CLUSTER, 0},
+    {"attention.decode.mma.w4d3", 4, true, 1, 12},
+    {"attention.decode.mma.w8d2", 8, true, 1, 8},
     {"attention.decode.mma.w8d3", 8, true, 1, 12},
-    {"attention.decode.mma.w16", 16, true, 1, 8},
-    {"attention.decode.mma.cluster.w4", 4, true, FI__DECODING_CLUSTER, 8},
-    {"attention.decode.mma.cluster.w8d1", 8, true, FI__DECODING_CLUSTER, 4},
-    {"attention.decode.mma.cluster.w8d2", 8, true, FI__DECODING_CLUSTER, 8},
-    {"attention.decode.mma.cluster.w8d3", 8, true, FI__DECODING_CLUSTER, 12},
-    {"attention.decode.mma.cluster.w16", 16, true, FI__DECODING_CLUSTER, 8},
-    {"attention.decode.mma.c16.w4", 4, true, 16, 12},
-    {"attention.decode.mma.c16.w8", 8, true, 16, 8}};
+    {"attention.decode.mma.c2w4d3", 4, true, 2, 12},
+    {"attention.decode.mma.c2w8d2", 8, true, 2, 8},
+    {"attention.decode.mma.c4w4d2", 4, true, 4, 8},
+    {"attention.decode.mma.c4w8d1", 8, true, 4, 4},
+    {"attention.decode.mma.c8w4d1", 4, true, 8, 4},
+    {"attention.decode.mma.c8w4d3", 4, true, 8, 12},
+    {"attention.decode.mma.c8w8d1", 8, true, 8, 4},
+    {"attention.decode.mma.c8w8d3", 8, true, 8, 12},
+    {"attention.decode.mma.c16w4d3", 4, true, 16, 12},
+    {"attention.decode.mma.c16w8d2", 8, true, 16, 8}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
@@ -81,34 +85,48 @@ static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
     return layout->value_width * (int64_t)sizeof(float) + FI__VECTOR_BYTES;
 }
 
+/* A guess, for each thread. */
+static int64_t fi__decoding_registers(const fi__decoding_layout *layout) {
+    const int64_t beside_tiles = 24;
+    if (!layout->uses_mma) return 128;
+    return beside_tiles + (layout->width + layout->value_width) * (layout->depth + 1) / 3;
+}
+
+/* Those of the busiest multiprocessor's instructions, for its share of so many keys. */
+static double fi__walking_cycles(const fi__decoding_layout *layout, int64_t keys, int64_t turns) {
+    const double each_warp_step = 100, each_tile_column = 2;
+    const int64_t warps = layout->rows * layout->slices, schedulers = 4;
+    if (!layout->uses_mma) return each_warp_step * (double)(warps * turns * keys) / (double)layout->step;
+    /* A lone warp leaves half of its scheduler's cycles idle. */
+    return each_tile_column * (double)(layout->width * fi__ceil_div(keys, warps * FI__TILE_KEYS) *
+                                       FI__MAX(fi__ceil_div(turns * warps, schedulers), 2));
+}
+
+static double fi__merging_cycles(const fi__decoding_layout *layout, int64_t splits) {
+    const double each_part = 20, in_cluster = 300, in_memory = 2200;
+    double parts = (double)(layout->slices * (layout->uses_mma ? layout->rows : 1));
+    if (splits == 1) return each_part * parts;
+    if (layout->cluster > 1) return each_part * (parts + (double)splits) + in_cluster;
+    return each_part * parts + in_memory + (double)(splits * layout->rows * fi__partial_bytes(layout)) / FI__L2_BYTES_PER_CYCLE;
+}
+
 /* The busiest multiprocessor waits for memory once a step, and then is held back by its
-   instructions or by its share of L2. The figures are in cycles, and are estimates. */
+   instructions or by its share of L2. The registers that the grid takes keep the launches around
+   it from starting early. The cycles are fitted to whole steps on an H100. */
 static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
                                         const fi__decoding_layout *layout) {
-    const double latency = 900, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
-                 merge = 2200, cluster_merge = 800;
+    const double latency = 700, for_all_registers = 1500, register_file = 1 << 16;
     int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
-    int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
+    int64_t splits = layout->cluster > 1 || layout->uses_mma ? layout->splits : FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
     int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
-    int64_t turns = fi__ceil_div(blocks, card->multiprocessors);
-    int64_t waits =
-        fi__ceil_div(keys, splits * layout->step) * fi__ceil_div(turns * warps, FI__RESIDENT_WARPS);
+    int64_t turns = fi__ceil_div(blocks, card->multiprocessors), own_keys = fi__ceil_div(keys, splits);
+    double taken = (double)(blocks * warps * 32 * fi__decoding_registers(layout)) / (register_file * card->multiprocessors);
     double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
                                 layout->value_width * fi__operand_bytes(p, FI__VALUES));
-    double each_key =
-        fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
-    double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
-    cycles += each_slice * (double)layout->slices;
-    if (layout->cluster > 1)
-        cycles += cluster_merge *
-                  (double)fi__ceil_div(fi__guess(fi__size_mul(layout->groups, layout->tiles)) *
-                                           layout->cluster,
-                                       card->multiprocessors);
-    else if (splits > 1)
-        cycles +=
-            merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
-    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
-                                                key_bytes) +
+    double cycles = latency * (double)fi__ceil_div(own_keys, layout->step) * ceil(taken) +
+                    fmax(fi__walking_cycles(layout, own_keys, turns), key_bytes * (double)(turns * own_keys) / FI__L2_BYTES_PER_CYCLE) +
+                    fi__merging_cycles(layout, splits) + for_all_registers * taken;
+    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys * key_bytes) +
            cycles / card->cycles;
 }
 
@@ -139,7 +157,7 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
     out.rows = variant->shares_keys ? fi__ceil_div(out.group, parts) : 1;
     out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
     out.slices = FI__MAX(variant->warps / out.rows, 1);
-    out.step = out.slices * (out.uses_mma ? out.rows * 16 : 32 / out.team) * out.depth;
+    out.step = out.slices * (out.uses_mma ? out.rows * FI__TILE_KEYS : 32 / out.team) * out.depth;
     out.splits = out.cluster = variant->cluster;
     if (out.cluster == 1) fi__choose_splits(card, p, &out);
     return out;
@@ -234,12 +252,20 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     launch->takes_any_data = launch->allows_spare_blocks = true;
     launch->threads[0] = fi__fixed(32 * warps);
     launch->cluster = (int)layout.cluster;
+    launch->kernel->has_large_clusters = layout.cluster > FI__PORTABLE_CLUSTER;
     launch->shared_bytes =
-        fi__fixed((warps * (layout.uses_mma ? layout.rows : 1) + layout.cluster + 1) *
+        fi__fixed((warps * (layout.uses_mma ? layout.rows : 1) + fi__round_up(layout.rows, layout.cluster) + 1) *
                   fi__partial_bytes(&layout));
 }
 
 /* ---- The variants ---- */
+
+/* A cluster lies within one of up to eight groups of multiprocessors, which come in pairs. */
+static int fi__largest_cluster(const fi__lowering *l) {
+    const int groups = 8, large = 2 * FI__PORTABLE_CLUSTER;
+    if (!(fi__usable_features(l) & FI__HAS_WGMMA)) return 1;
+    return l->card->multiprocessors > groups * (large - 2) ? large : FI__PORTABLE_CLUSTER;
+}
 
 static bool fi__can_decode_on_tensor_cores(const fi__lowering *l, const fi__attention_problem *p) {
     const int widest = 256; /* that registers hold */
@@ -254,8 +280,8 @@ void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choic
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
         const fi__decoding_variant *variant = &fi__decoding_variants[i];
-        if (variant->cluster > 1 && !(fi__usable_features(l) & FI__HAS_WGMMA)) continue;
-        if (variant->vectors && !fi__can_decode_on_tensor_cores(l, &p)) continue;
+        if (variant->cluster > fi__largest_cluster(l)) continue;
+        if ((variant->vectors > 0) != fi__can_decode_on_tensor_cores(l, &p)) continue;
         fi__decoding_layout layout = fi__lay_out_decoding(l->card, &p, variant);
         fi__propose(l, choices, variant->name, fi__decoding_microseconds(l->card, &p, &layout),
                     fi__build_decoding, variant);
