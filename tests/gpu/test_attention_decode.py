@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from command_line import succeed
 from decoders import Decoder
-from gpu.test_attention import EXACT, LIMITS, LOWEST, Attention, additive
+from gpu.test_attention import EXACT, LIMITS, Attention, additive
 from harness import assert_close, assert_l2, file_name, idle_device, load_array, oracle, serialized
 from held_state import outcomes_of
 
 VARIANTS = ["group.w4", "group.w8", "head.w8", "head.w16", "cluster"]
+TENSOR_CORE_VARIANTS = ["mma.w8d3", "mma.c2w8d2", "mma.c4w4d2", "mma.c8w4d1", "mma.c16w4d3"]
 STATE = "--state=tick:tock"
 
 
@@ -78,8 +79,9 @@ class Grouped(Stepping):
         x = self.node("Expand", self.node("Unsqueeze", x, [2]), [1, 1, self.group, 1, 1])
         return self.reshape(x, 0, 2 * self.group, -1, self.width)
 
-    def feed(self, batch, queries, keys, fill=LOWEST):
+    def feed(self, batch, queries, keys, fill=None):
         """The first row is whole, the second padded on the left, and a third all padding."""
+        fill = fill or np.finfo(self.dtype).min
         keep = np.arange(keys) >= np.array([0, keys * 2 // 3, keys])[:batch, None, None, None]
         return {
             "q": self.array(batch, 2 * self.group, queries, self.width),
@@ -91,7 +93,9 @@ class Grouped(Stepping):
 
 def needs_of(device, variant):
     """The environment in which the device runs it."""
-    if "cluster" not in variant or device.architecture == "sm_90":
+    if "16w" in variant and device.kind != "gpu":
+        pytest.skip("needs a real GPU")
+    if not re.search(r"cluster|\.c\d", variant) or device.architecture == "sm_90":
         return {}
     if device.kind == "gpu":
         pytest.skip("needs a Hopper GPU")
@@ -115,15 +119,29 @@ def test_each_variant_at_many_lengths(cpu, gpu, tmp_path, variant):
     assert_close(results[7], results[5], 0, 0)
 
 
+@pytest.mark.parametrize("variant", TENSOR_CORE_VARIANTS)
+def test_each_variant_on_the_tensor_cores(cpu, gpu, tmp_path, variant):
+    """Five rows are more than some clusters have blocks, and fewer than others."""
+    m, tactic = Grouped(5, 64, np.float16, shows_weights=True), f"attention.decode.{variant}"
+    feeds = [m.feed(2, 1, 65), m.feed(2, 3, 112, -np.inf), m.feed(1, 1, 2500), m.feed(1, 1, 2)]
+    needs = needs_of(gpu, variant)
+    launches = launches_of(cpu, m, feeds[0], f"--tactic={tactic}", architecture="sm_90")
+    assert tactic in [launch["tactic"] for launch in launches]
+    check_steps(gpu, m, feeds, tmp_path, "--fp16", f"--tactic={tactic}", **needs)
+
+
 @pytest.mark.parametrize(
     ("group", "width", "dtype", "flag"),
-    [(9, 128, np.float16, "--fp16"), (1, 200, np.float32, EXACT), (2, 13, np.float32, "--bf16")],
+    [
+        (9, 128, np.float16, "--fp16"),
+        (1, 72, np.float16, "--fp16"),
+        (1, 200, np.float32, EXACT),
+        (2, 13, np.float32, "--bf16"),
+    ],
 )
 def test_groups_widths_and_types(gpu, tmp_path, group, width, dtype, flag):
     m = Grouped(group, width, dtype)
-    check_steps(
-        gpu, m, [m.feed(2, 2, 75, -np.inf)], tmp_path, flag, "--tactic=attention.decode.group"
-    )
+    check_steps(gpu, m, [m.feed(2, 2, 75, -np.inf)], tmp_path, flag)
 
 
 def test_the_variants_are_timed_on_scratch_memory(gpu, tmp_path):

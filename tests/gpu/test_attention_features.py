@@ -104,8 +104,8 @@ def test_a_cap_after_the_mask_is_not_fused(cpu):
 class Counted(Stepping):
     """ONNX's Attention on a cache of which each row uses its own part."""
 
-    def __init__(self):
-        super().__init__(opset=24)
+    def __init__(self, dtype):
+        super().__init__(dtype, opset=24)
         q = self.varying("q", "batch", 4, "queries", WIDTH)
         k, v = (self.varying(name, "batch", 2, "room", WIDTH) for name in "kv")
         counts = self.varying("counts", "batch", dtype=np.int64)
@@ -127,15 +127,22 @@ class Counted(Stepping):
         return y
 
 
-def test_unused_room_may_hold_anything(cpu, gpu, tmp_path):
-    m = Counted()
+on_each_walk = pytest.mark.parametrize(
+    ("dtype", "flag"), [(np.float32, EXACT), (np.float16, "--fp16")]
+)
+
+
+@on_each_walk
+def test_unused_room_may_hold_anything(cpu, gpu, tmp_path, dtype, flag):
+    m = Counted(dtype)
     feeds = [m.feed(1, 700, [length, 0, 700 - length]) for length in (1, 63, 64, 65, 300)]
     feeds.append(m.feed(70, 200, [131, 0, 5]))
     for feed in feeds[0], feeds[-1]:
-        assert features_of(attention_launch(launches_of(cpu, m, feed, EXACT))) == {"ENDS"}
-        assert_l2(cpu.run(m, inputs=feed | {"tick": np.float32([0])})["y"], m.expected(feed), 1e-6)
-    for result, feed in zip(run_steps(gpu, m, feeds, tmp_path, EXACT), feeds, strict=True):
-        assert_l2(result["y"], m.expected(feed), LIMITS[EXACT])
+        assert features_of(attention_launch(launches_of(cpu, m, feed, flag))) == {"ENDS"}
+        y = cpu.run(m, inputs=feed | {"tick": np.float32([0])})["y"]
+        assert_l2(y, m.expected(feed), 1e-6 if flag == EXACT else LIMITS[flag])
+    for result, feed in zip(run_steps(gpu, m, feeds, tmp_path, flag), feeds, strict=True):
+        assert_l2(result["y"], m.expected(feed), LIMITS[flag])
 
 
 def group_query(dtype, width=WIDTH):
@@ -172,12 +179,13 @@ def test_group_query_attention(cpu, gpu, tmp_path):
     check_steps(gpu, m, feeds, tmp_path, "--fp16")
 
 
-def test_keys_before_a_window_are_not_read(cpu, gpu, tmp_path):
-    m = Stepping(opset=25)
+@on_each_walk
+def test_keys_before_a_window_are_not_read(cpu, gpu, tmp_path, dtype, flag):
+    m = Stepping(dtype, opset=25)
     q, k, v = m.operands(queries=1, keys=1, width=WIDTH)
     past = [m.noise(2, 3, 99, WIDTH) for _ in "kv"]
     y = m.output(m.node("Attention", q, k, v, None, *past, is_causal=1, left_window_size=10))
     expected = cpu.run(m)[y]
     for name in past:
         m.feeds[name][:, :, :89] = np.nan
-    assert_l2(run_steps(gpu, m, [m.feeds], tmp_path, EXACT)[0][y], expected, LIMITS[EXACT])
+    assert_l2(run_steps(gpu, m, [m.feeds], tmp_path, flag)[0][y], expected, LIMITS[flag])
