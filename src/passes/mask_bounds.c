@@ -2,7 +2,7 @@
    find their bounds, once for all the heads and layers that share it. */
 #include "passes/attention.h"
 
-#include <math.h>
+#include <float.h>
 
 enum {
     FI__FEWEST_BOUNDED_KEYS = 256, /* fewer would not repay the launch */
@@ -33,10 +33,26 @@ static bool fi__is_worth_bounding(const fi__attention_match *m, const fi__score_
            fi__is_constant_along(term->value, rank - 3);
 }
 
-static fi__value fi__over_shown_keys(fi__graph *g, fi__op op, fi__value is_shown, fi__value x,
-                                     fi__value otherwise) {
-    fi__value terms = fi__where(g, is_shown, x, otherwise);
-    return fi__reduce(g, op, terms, 1u << (fi__rank(terms) - 1));
+static fi__value fi__over_keys(fi__graph *g, fi__op op, fi__value x) {
+    return fi__reduce(g, op, x, 1u << (fi__rank(x) - 1));
+}
+
+/* For each row, the bias below which a key is hidden. That of -infinity always is. */
+static fi__value fi__hiding_threshold(fi__graph *g, fi__value bias) {
+    fi__value peak = fi__over_keys(g, FI__MAX, bias);
+    fi__value below = fi__sub(g, peak, fi__scalar(g, FI_F32, FI__HIDING_GAP));
+    return fi__binary(g, FI__MAX, below, fi__scalar(g, FI_F32, -FLT_MAX));
+}
+
+/* Whether each row's zeros are shown, and fill its bounds. */
+static fi__value fi__is_unmasked(const fi__attention_match *m, fi__value bias,
+                                 fi__value threshold) {
+    fi__graph *g = m->g;
+    fi__value zero = fi__scalar(g, FI_F32, 0), is_zero = fi__binary(g, FI__EQUAL, bias, zero);
+    fi__value zeros = fi__over_keys(g, FI__ADD, fi__cast(g, is_zero, FI_I32));
+    fi__value is_filled =
+        fi__binary(g, FI__LESS_EQUAL, fi__sub(g, m->ends.value, m->begins.value), zeros);
+    return fi__binary(g, FI__AND, is_filled, fi__binary(g, FI__LESS_EQUAL, threshold, zero));
 }
 
 void fi__bound_mask(fi__attention_match *m) {
@@ -49,24 +65,17 @@ void fi__bound_mask(fi__attention_match *m) {
     int rank = term.scores.rank;
     g->origin = term.value->origin;
     fi__value bias = fi__cast(g, fi__without_repeats(g, term.value, rank - 1), FI_F32);
-    fi__value peak = fi__reduce(g, FI__MAX, bias, 1u << (rank - 1));
-    fi__value is_far =
-        fi__binary(g, FI__LESS, bias, fi__sub(g, peak, fi__scalar(g, FI_F32, FI__HIDING_GAP)));
-    fi__value is_never = fi__binary(g, FI__EQUAL, bias, fi__scalar(g, FI_F32, -INFINITY));
-    fi__value is_shown = fi__unary(g, FI__NOT, fi__binary(g, FI__OR, is_far, is_never));
-    fi__value is_zero = fi__binary(g, FI__EQUAL, bias, fi__scalar(g, FI_F32, 0));
-
+    fi__value threshold = fi__hiding_threshold(g, bias);
+    fi__value is_hidden = fi__binary(g, FI__LESS, bias, threshold);
     fi__value key = fi__along(g, fi__iota(g, FI_I32, m->keys), rank - 1, rank);
-    fi__value none = fi__scalar(g, FI_I32, 0), next = fi__add(g, key, fi__scalar(g, FI_I32, 1));
+    fi__value first =
+        fi__over_keys(g, FI__MIN, fi__where(g, is_hidden, fi__size_value(g, FI_I32, m->keys), key));
+    fi__value last =
+        fi__over_keys(g, FI__MAX, fi__where(g, is_hidden, fi__scalar(g, FI_I32, -1), key));
     m->begins = m->ends = term;
-    m->begins.value =
-        fi__over_shown_keys(g, FI__MIN, is_shown, key, fi__size_value(g, FI_I32, m->keys));
-    m->ends.value = fi__over_shown_keys(g, FI__MAX, is_shown, next, none);
-    if (!m->is_capped && !m->sinks.value) {
-        fi__value zeros =
-            fi__over_shown_keys(g, FI__ADD, is_shown, fi__cast(g, is_zero, FI_I32), none);
-        m->unmasked = term;
-        m->unmasked.value =
-            fi__binary(g, FI__LESS_EQUAL, fi__sub(g, m->ends.value, m->begins.value), zeros);
-    }
+    m->begins.value = first;
+    m->ends.value = fi__add(g, last, fi__scalar(g, FI_I32, 1));
+    if (m->is_capped || m->sinks.value) return;
+    m->unmasked = term;
+    m->unmasked.value = fi__is_unmasked(m, bias, threshold);
 }
