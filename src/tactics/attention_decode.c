@@ -5,13 +5,13 @@
 #include <math.h>
 
 enum {
-    FI__MOST_DECODING_ROWS = 8, /* in a block */
-    FI__PORTABLE_CLUSTER = 8,   /* the most that every card with clusters allows */
-    FI__TILE_KEYS = 16, /* on the tensor cores */
- FI__L2_BYTES_PER_CYCLE = 48, /* to a multiprocessor */
-    FI__MOST_KEY_SPLITS = 64,   /* one block merges them all */
-    FI__VECTORS_IN_FLIGHT = 8,  /* of keys, for each thread; and as many of values */
-    FI__RESIDENT_WARPS = 16     /* what a multiprocessor's registers then hold */
+    FI__MOST_DECODING_ROWS = 8,  /* in a block */
+    FI__PORTABLE_CLUSTER = 8,    /* the most that every card with clusters allows */
+    FI__TILE_KEYS = 16,          /* on the tensor cores */
+    FI__L2_BYTES_PER_CYCLE = 48, /* to a multiprocessor */
+    FI__MOST_KEY_SPLITS = 64,    /* one block merges them all */
+    FI__VECTORS_IN_FLIGHT = 8,   /* of keys, for each thread; and as many of values */
+    FI__RESIDENT_WARPS = 16      /* what a multiprocessor's registers then hold */
 };
 
 typedef struct fi__decoding_variant {
@@ -96,7 +96,8 @@ static int64_t fi__decoding_registers(const fi__decoding_layout *layout) {
 static double fi__walking_cycles(const fi__decoding_layout *layout, int64_t keys, int64_t turns) {
     const double each_warp_step = 100, each_tile_column = 2;
     const int64_t warps = layout->rows * layout->slices, schedulers = 4;
-    if (!layout->uses_mma) return each_warp_step * (double)(warps * turns * keys) / (double)layout->step;
+    if (!layout->uses_mma)
+        return each_warp_step * (double)(warps * turns * keys) / (double)layout->step;
     /* A lone warp leaves half of its scheduler's cycles idle. */
     return each_tile_column * (double)(layout->width * fi__ceil_div(keys, warps * FI__TILE_KEYS) *
                                        FI__MAX(fi__ceil_div(turns * warps, schedulers), 2));
@@ -107,7 +108,8 @@ static double fi__merging_cycles(const fi__decoding_layout *layout, int64_t spli
     double parts = (double)(layout->slices * (layout->uses_mma ? layout->rows : 1));
     if (splits == 1) return each_part * parts;
     if (layout->cluster > 1) return each_part * (parts + (double)splits) + in_cluster;
-    return each_part * parts + in_memory + (double)(splits * layout->rows * fi__partial_bytes(layout)) / FI__L2_BYTES_PER_CYCLE;
+    return each_part * parts + in_memory +
+           (double)(splits * layout->rows * fi__partial_bytes(layout)) / FI__L2_BYTES_PER_CYCLE;
 }
 
 /* The busiest multiprocessor waits for memory once a step, and then is held back by its
@@ -117,16 +119,22 @@ static double fi__decoding_microseconds(const fi__card *card, const fi__attentio
                                         const fi__decoding_layout *layout) {
     const double latency = 700, for_all_registers = 1500, register_file = 1 << 16;
     int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
-    int64_t splits = layout->cluster > 1 || layout->uses_mma ? layout->splits : FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
+    int64_t splits = layout->cluster > 1 || layout->uses_mma
+                         ? layout->splits
+                         : FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
     int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
-    int64_t turns = fi__ceil_div(blocks, card->multiprocessors), own_keys = fi__ceil_div(keys, splits);
-    double taken = (double)(blocks * warps * 32 * fi__decoding_registers(layout)) / (register_file * card->multiprocessors);
+    int64_t turns = fi__ceil_div(blocks, card->multiprocessors),
+            own_keys = fi__ceil_div(keys, splits);
+    double taken = (double)(blocks * warps * 32 * fi__decoding_registers(layout)) /
+                   (register_file * card->multiprocessors);
     double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
                                 layout->value_width * fi__operand_bytes(p, FI__VALUES));
     double cycles = latency * (double)fi__ceil_div(own_keys, layout->step) * ceil(taken) +
-                    fmax(fi__walking_cycles(layout, own_keys, turns), key_bytes * (double)(turns * own_keys) / FI__L2_BYTES_PER_CYCLE) +
+                    fmax(fi__walking_cycles(layout, own_keys, turns),
+                         key_bytes * (double)(turns * own_keys) / FI__L2_BYTES_PER_CYCLE) +
                     fi__merging_cycles(layout, splits) + for_all_registers * taken;
-    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys * key_bytes) +
+    return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
+                                                key_bytes) +
            cycles / card->cycles;
 }
 
@@ -253,9 +261,9 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     launch->threads[0] = fi__fixed(32 * warps);
     launch->cluster = (int)layout.cluster;
     launch->kernel->has_large_clusters = layout.cluster > FI__PORTABLE_CLUSTER;
-    launch->shared_bytes =
-        fi__fixed((warps * (layout.uses_mma ? layout.rows : 1) + fi__round_up(layout.rows, layout.cluster) + 1) *
-                  fi__partial_bytes(&layout));
+    launch->shared_bytes = fi__fixed((warps * (layout.uses_mma ? layout.rows : 1) +
+                                      fi__round_up(layout.rows, layout.cluster) + 1) *
+                                     fi__partial_bytes(&layout));
 }
 
 /* ---- The variants ---- */
@@ -268,7 +276,7 @@ static int fi__largest_cluster(const fi__lowering *l) {
 }
 
 static bool fi__can_decode_on_tensor_cores(const fi__lowering *l, const fi__attention_problem *p) {
-    const int widest = 256; /* that registers hold */
+    const int widest = 128; /* that registers hold */
     return fi__is_half(p->type) && fi__has_mma_for(l->card, p->type) &&
            p->inputs[FI__KEYS].memref.type == p->type &&
            p->inputs[FI__VALUES].memref.type == p->type &&

@@ -81,7 +81,8 @@ static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int ste
                       (octets == 1 ? weights : 0);
     } else {
         /* A weight of 16 bits is held widened too. */
-        multiplying = g->rows * octets + 4 * steps + (fi__is_half(g->type) ? 2 * weights : 0);
+        multiplying =
+            g->rows * octets + g->rows / 4 + 4 * steps + (fi__is_half(g->type) ? 2 * weights : 0);
     }
     int before =
         g->has_prologue ? fi__prologue_registers(group, g->threads / g->rows, FI__GEMV_LANES) : 0;

@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-from itertools import product
 
 import numpy as np
 import pytest
@@ -170,7 +169,7 @@ def test_products_of_few_rows(nvrtc, cpu, architecture):
         (rms_norm, 8192, 1, "--fp16", "gemv.fused.16x8"),
         (gate, 14336, 1, "--bf16", "gemv.fused.32x8"),
         (as_it_is, 4096, 16, "--fp16", "gemv.32x8"),
-        (as_it_is, 4096, 16, "--noTF32", "gemv.8x8"),
+        (as_it_is, 11008, 16, "--noTF32", "gemv.8x8"),
     ]:
         model, flags = Layer(before, depth, 32, rows).model, (precision, f"--tactic={tactic}")
         launches = cpu.inspect(model, HOLDING, *flags, architecture=architecture)
@@ -181,13 +180,20 @@ def test_products_of_few_rows(nvrtc, cpu, architecture):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90a"])
 def test_flash_decoding(nvrtc, cpu, architecture):
     """With the most threads, and so the fewest registers: every feature, and the widest head."""
-    widest, featured = Grouped(8, 256, shows_weights=True), group_query(np.float16, 128)
-    feeds = widest.feed(1, 1, 300), group_query_feed(featured, 1, 300, [299], 128)
-    tactics = ["head.w16", "cluster" if architecture == "sm_90a" else "group.w8"]
-    for (model, feed), name in product(zip((widest, featured), feeds, strict=True), tactics):
-        tactic = f"--tactic=attention.decode.{name}"
-        launches = launches_of(cpu, model, feed, tactic, architecture=architecture)
-        check_plan(nvrtc, [x for x in launches if "decode" in x["tactic"]], architecture)
+    has_clusters, featured = architecture == "sm_90a", group_query(np.float16, 128)
+    scalar = ["head.w16", "cluster" if has_clusters else "group.w8"]
+    on_tensor_cores = ["mma.c16w8d2" if has_clusters else "mma.w8d3"]
+    widest = Grouped(8, 256, shows_weights=True), Grouped(8, 128, np.float16, shows_weights=True)
+    for model, feed, names in [
+        (widest[0], widest[0].feed(1, 1, 300), scalar),
+        (widest[1], widest[1].feed(1, 1, 300), on_tensor_cores),
+        (featured, group_query_feed(featured, 1, 300, [299], 128), on_tensor_cores),
+    ]:
+        for tactic in (f"attention.decode.{name}" for name in names):
+            launches = launches_of(
+                cpu, model, feed, f"--tactic={tactic}", architecture=architecture
+            )
+            check_plan(nvrtc, [x for x in launches if x["tactic"] == tactic], architecture)
 
 
 @pytest.mark.parametrize("family", ["mma", "wgmma"])
