@@ -113,11 +113,54 @@ static fi__value fi__fold_padding(fi__graph *g, fi__value conv) {
     return fi__masked_conv(g, folded, fi__filter_mask(conv));
 }
 
+/* Whether `piece` is a slice of `x`, from `start` along `axis`. */
+static bool fi__is_slice_from(fi__value piece, fi__value x, int axis, fi__size start) {
+    if (piece->primitive != FI__VIEW || piece->inputs[0] != x || fi__rank(piece) != fi__rank(x))
+        return false;
+    for (int at = 0; at < fi__rank(x); at++) {
+        bool is_cut = at == axis;
+        if (!fi__surely_equal(piece->as.view.start[at], is_cut ? start : fi__fixed(0)) ||
+            (!is_cut && !fi__surely_equal(fi__dim(piece, at), fi__dim(x, at))) ||
+            (!fi__is_unit(piece, at) &&
+             (fi__axis_in_view(piece, at) != at || piece->as.view.step[at] != 1)))
+            return false;
+    }
+    return true;
+}
+
+/* A roll, as in shifted windows, is a slice of two copies of the tensor. As views, it reads that in
+   one way and not two, and so need not be stored. */
+static fi__value fi__fold_roll(fi__graph *g, fi__value concat) {
+    int axis = concat->as.axis;
+    fi__value tail = concat->inputs[0], head = concat->inputs[concat->input_count - 1];
+    if (concat->input_count != 2 || !head->input_count || concat->is_constant ||
+        axis == fi__rank(concat) - 1 || fi__rank(concat) == FI_MAX_RANK)
+        return concat;
+    fi__value x = head->inputs[0];
+    fi__size shift = fi__dim(head, axis), length = fi__dim(concat, axis);
+    if (!fi__is_slice_from(head, x, axis, fi__fixed(0)) ||
+        !fi__is_slice_from(tail, x, axis, shift) || !fi__surely_equal(length, fi__dim(x, axis)))
+        return concat;
+    fi__shape apart = FI__ZERO, doubled = x->shape;
+    for (int at = 0; at < fi__rank(x); at++) {
+        if (at == axis) fi__append_dim(g->job, &apart, fi__fixed(1));
+        fi__append_dim(g->job, &apart, fi__dim(x, at));
+    }
+    g->origin =
+        fi__join_origins(g->job, g->origin, fi__join_origins(g->job, head->origin, tail->origin));
+    fi__value once = fi__reshape(g, x, &apart);
+    apart.dims[axis] = fi__fixed(2);
+    doubled.dims[axis] = fi__size_times(length, 2);
+    return fi__slice(g, fi__reshape(g, fi__broadcast(g, once, &apart), &doubled), axis, shift,
+                     length, 1);
+}
+
 fi__value fi__fold(fi__rewriter *r, fi__value node) {
     const fi__size *bits =
         fi__is_worth_evaluating(node) ? fi__try_evaluate_sizes(r->g->job, node) : NULL;
     if (bits) return fi__formula_list(r->g, node->type, &node->shape, bits);
     if (node->primitive == FI__CONV) return fi__fold_padding(r->g, node);
+    if (node->primitive == FI__CONCAT) return fi__fold_roll(r->g, node);
     if (node->primitive != FI__MAP) return node;
     fi__value simpler = fi__drop_identity(node);
     return simpler != node ? simpler : fi__fold_into_weights(r, node);

@@ -122,7 +122,11 @@ static fi__value fi__operand_to_store(const fi__fuser *f, fi__value work, fi__va
     /* Whoever computes it can store a narrower copy as well, unless `work` takes any type. */
     bool is_narrower = !fi__is_decoding(work) && !base->is_weight &&
                        placements[operand->id].type != placements[base->id].type;
-    return is_stored_anyway && !is_narrower ? base : operand;
+    /* A tactic would have to copy it, which the kernel that computes the base may do on its way. */
+    bool is_scrambled = operand == work->inputs[0] && fi__is_matrix_work(work) &&
+                        f->facts[base->id].is_epilogue && f->s->uses[base->id] == 1 &&
+                        fi__scrambles(f->s, operand);
+    return is_stored_anyway && !is_narrower && !is_scrambled ? base : operand;
 }
 
 /* Whether it is only reduced, and follows from one value that others read too, as the squares in
@@ -143,8 +147,8 @@ static bool fi__is_better_left(const fi__fuser *f, fi__value node, fi__value inp
     fi__value anchor = f->facts[input->id].latest_anchor;
     bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
     if (node->primitive != FI__MAP || !fi__is_matrix_work(anchor)) return false;
-    if (!fi__runs_in_steps(f->s)) return is_batched || fi__widens(node);
-    bool may_widen = fi__has_few_rows(anchor) && f->s->uses[input->id] == 1;
+    bool may_widen =
+        fi__runs_in_steps(f->s) && fi__has_few_rows(anchor) && f->s->uses[input->id] == 1;
     return is_batched || (fi__widens(node) && !may_widen) || fi__is_term_of_shared(f, node, input);
 }
 

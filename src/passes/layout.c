@@ -12,9 +12,8 @@ static int fi__inner_after_reshape(fi__value node, int inner) {
 }
 
 static int fi__inner_after_view(fi__value node, int inner) {
-    for (int axis = 0; axis < fi__rank(node); axis++)
-        if (node->as.view.step[axis] && node->as.view.source[axis] == inner) return axis;
-    return fi__rank(node) - 1;
+    int axis = fi__axis_in_view(node, inner);
+    return axis < 0 ? fi__rank(node) - 1 : axis;
 }
 
 static int fi__inherited_inner(const int *inners, fi__value node) {
@@ -43,6 +42,67 @@ int fi__inner_so_far(fi__rewriter *r, fi__value node) {
     }
     return r->inners.items[node->id];
 }
+
+/* ---- Views that strides cannot describe ---- */
+
+/* How far apart the elements along each axis lie in memory. */
+typedef struct fi__strides {
+    fi__size along[FI_MAX_RANK];
+} fi__strides;
+
+static fi__strides fi__stored_strides(fi__value x, int inner) {
+    fi__strides strides = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        fi__size stride = fi__stride_of(x, axis);
+        strides.along[axis] = axis == inner  ? fi__fixed(1)
+                              : axis > inner ? fi__size_mul(stride, fi__dim(x, inner))
+                                             : stride;
+    }
+    return strides;
+}
+
+/* False if it merges axes that do not follow one another in memory. */
+static bool fi__reshape_strides(fi__value reshape, fi__strides *strides) {
+    const fi__strides given = *strides;
+    fi__value x = reshape->inputs[0];
+    fi__size next = fi__fixed(1), taken = next; /* in memory, and of the axes of `x` */
+    for (int axis = fi__rank(reshape) - 1, source = fi__rank(x); axis >= 0; axis--) {
+        fi__size start = fi__stride_of(reshape, axis),
+                 end = fi__size_mul(start, fi__dim(reshape, axis));
+        strides->along[axis] = next;
+        while (source && !fi__surely_multiple(taken, end)) {
+            if (fi__is_unit(x, --source)) continue;
+            fi__size expected = fi__size_mul(strides->along[axis], fi__size_div(taken, start));
+            if (fi__surely_equal(taken, start)) strides->along[axis] = given.along[source];
+            else if (!fi__surely_equal(given.along[source], expected)) return false;
+            taken = fi__size_mul(taken, fi__dim(x, source));
+        }
+        next = fi__size_mul(strides->along[axis], fi__dim(reshape, axis));
+    }
+    return true;
+}
+
+bool fi__scrambles(const fi__schedule *s, fi__value view) {
+    enum { MOST_VIEWS = 4 };
+    fi__value chain[MOST_VIEWS], x = view;
+    int count = 0;
+    for (; fi__is_view(x); x = x->inputs[0]) {
+        if (count == MOST_VIEWS || s->uses[x->id] > 1) return false;
+        chain[count++] = x;
+    }
+    fi__strides strides = fi__stored_strides(x, s->placements[x->id].inner);
+    while (count) {
+        const fi__strides given = strides;
+        x = chain[--count];
+        if (x->primitive == FI__RESHAPE && !fi__reshape_strides(x, &strides)) return true;
+        for (int axis = 0; x->primitive == FI__VIEW && axis < fi__rank(x); axis++)
+            strides.along[axis] =
+                fi__size_times(given.along[x->as.view.source[axis]], x->as.view.step[axis]);
+    }
+    return false;
+}
+
+/* ---- The pass ---- */
 
 static fi__value fi__unfenced(fi__value x) {
     while (x->primitive == FI__FENCE) x = x->inputs[0];

@@ -69,6 +69,9 @@ typedef struct fi__group {
     bool mixes_shapes;           /* it is short maps side by side */
     fi__value extremes; /* of one of its stores, which its kernel finds on the way; or NULL */
     fi__values scalars; /* that all threads of a map or a reduction compute, and the first stores */
+    /* A result of the anchor that is not stored, and views of it in another order. The stores are
+       then in step with those. Or NULL. */
+    fi__value unordered, reordered;
 } fi__group;
 
 /* Maps that are all that reads a product's only result. They take the two halves of its rows
@@ -130,8 +133,21 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
     return node->primitive == FI__RESHAPE ||
            (node->primitive == FI__MAP && !fi__broadcasts(node, input));
 }
+/* The first axis of a view that runs along `axis` of its input, or -1. */
+static inline int fi__axis_in_view(fi__value view, int axis) {
+    for (int at = 0; at < fi__rank(view); at++)
+        if (view->as.view.step[at] && view->as.view.source[at] == axis) return at;
+    return -1;
+}
 /* Whether it is a view of one half of the last axis. */
 FI__LIB bool fi__is_half_of_row(fi__value view);
+/* Whether it is a reshape that cuts the last axis into pieces, such as attention's heads. */
+static inline bool fi__splits_rows(fi__value x) {
+    if (x->primitive != FI__RESHAPE || !fi__rank(x) || !fi__rank(x->inputs[0])) return false;
+    fi__size piece = fi__dim(x, fi__rank(x) - 1),
+             row = fi__dim(x->inputs[0], fi__rank(x->inputs[0]) - 1);
+    return !fi__surely_is(piece, 1) && fi__surely_less(piece, row);
+}
 /* Whether all its elements are one number, which may follow from sizes. */
 static inline bool fi__is_splat(fi__value x) {
     return fi__is_uniform(x, NULL) || fi__view_base(x)->primitive == FI__FORMULA;
@@ -151,8 +167,11 @@ static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 &
 FI__LIB void fi__place_states(fi__schedule *s);
 FI__LIB void fi__choose_precision(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
+/* Whether no strides would describe these few views, if what lies under them were stored. */
+FI__LIB bool fi__scrambles(const fi__schedule *s, fi__value view);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
+FI__LIB void fi__attach_reorders(fi__schedule *s);
 FI__LIB void fi__attach_gates(fi__schedule *s);
 FI__LIB void fi__attach_prologues(fi__schedule *s);
 FI__LIB void fi__merge_short_maps(fi__schedule *s);

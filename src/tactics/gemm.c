@@ -154,7 +154,7 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
 /* Whether cuBLASLt's own epilogue does all that the group does after the product. */
 static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__group *group) {
     fi__value node = group->stores.items[0], anchor = group->anchor;
-    if (group->stores.count > 1 || group->extremes || fi__filter_mask(anchor) ||
+    if (group->stores.count > 1 || group->extremes || group->reordered || fi__filter_mask(anchor) ||
         fi__has_byte_operands(anchor) ||
         !fi__set_result(l, product, anchor, node, fi__destination(l, node)))
         return false;

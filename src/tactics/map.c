@@ -81,8 +81,31 @@ static void fi__end_map(fi__lowering *l, fi__kernel_desc *desc) {
     fi__add_kernel(l, desc, "map", fi__size_ceil_over(desc->items, FI__BLOCK_THREADS));
 }
 
-void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
-                     const fi__shape *shape, const fi__coordinates *place, fi__expr is_inside) {
+/* Where the element at `place` of `source` lies in `x`, a reordering of it. One that is cropped
+   away is no longer wanted, and takes a place at the edge. */
+static fi__coordinates fi__reordered_place(fi__program *p, fi__value source,
+                                           const fi__coordinates *place, fi__value x) {
+    if (x == source) return *place;
+    fi__value input = x->inputs[0];
+    fi__coordinates from = fi__reordered_place(p, source, place, input), to = FI__ZERO;
+    p->origin = fi__join_origins(p->job, p->origin, x->origin);
+    if (x->primitive == FI__RESHAPE) return fi__reshape_place(p, &from, &input->shape, &x->shape);
+    for (int axis = 0; axis < fi__rank(input); axis++) {
+        int target = fi__axis_in_view(x, axis);
+        fi__size extent = target < 0 ? fi__fixed(1) : fi__dim(x, target);
+        fi__index at = fi__offset_by(from.at[axis], fi__size_times(x->as.view.start[axis], -1));
+        if (!fi__surely_equal(extent, fi__dim(input, axis))) {
+            p->is_wanted = fi__both(p, p->is_wanted, fi__inside(p, at, extent));
+            at = fi__clamp_below(p, at, extent);
+        }
+        if (target >= 0) to.at[target] = at;
+    }
+    return to;
+}
+
+static void fi__store_in_step(fi__lowering *l, fi__program *p, const fi__group *group,
+                              const fi__shape *shape, const fi__coordinates *place,
+                              fi__expr is_inside) {
     FI__EACH (fi__value, stored, group->stores) {
         if (!fi__guard_equal(fi__count(*stored), fi__elements(shape))) continue;
         fi__coordinates own = fi__reshape_place(p, place, shape, &(*stored)->shape);
@@ -90,6 +113,19 @@ void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
         fi__store(p, fi__destination(l, *stored), &own, element);
         if (group->extremes && group->extremes->inputs[0] == *stored)
             fi__join_extremes(p, fi__destination(l, group->extremes), element);
+    }
+}
+
+void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
+                     const fi__shape *shape, const fi__coordinates *place, fi__expr is_inside) {
+    fi__value source = group->unordered, x = group->reordered;
+    if (!source) {
+        fi__store_in_step(l, p, group, shape, place, is_inside);
+    } else if (fi__surely_equal(fi__count(source), fi__elements(shape))) {
+        fi__coordinates from = fi__reshape_place(p, place, shape, &source->shape);
+        fi__bind_anchor(p, x, fi__evaluate(p, source, &from, is_inside));
+        fi__coordinates to = fi__reordered_place(p, source, &from, x);
+        fi__store_in_step(l, p, group, &x->shape, &to, is_inside);
     }
 }
 
