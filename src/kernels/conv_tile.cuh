@@ -72,7 +72,7 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     const Arguments &a;
     const PixelAt pixel_at;
     const int first_vector, part = 0;
-    Fetched fetched[AHEAD];
+    Fetched fetched[TURNS];
     u32 nan_turns = 0; // a bit for each, modulo 32
     Extremes extremes = {};
 
@@ -100,11 +100,25 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     // Before the main loop, which then hides the loads, as far as that has registers for them.
     DEVICE void start() { fetch_turns<0, EARLY>(); }
 
+    // A product of bytes is soon done, and its epilogue would wait for each load. So the registers
+    // that finished sums leave take further loads. Each ROWS turns also load their channels'
+    // scales.
+    static DEVICE constexpr int fetched_after(int turns) {
+        const int least = AHEAD + turns;
+        if (sizeof(Element) > 1 || PARTS > 1 || LANES == 1) return least;
+        if (__CUDA_ARCH__ >= 1000) return least; // where ptxas would spill
+        const int by_pixels = least + turns * (LANES >= 8 ? 2 : 1);
+        const int by_channels = ((least + ROWS - 1) / ROWS + turns / 4) * ROWS;
+        return by_pixels < by_channels ? by_pixels : by_channels;
+    }
+
     DEVICE void take_turn(int turn, const Sum (&total)[LANES]) {
         if (turn == 0) fetch_turns<EARLY, AHEAD>();
         if (IS_PADDED && has_nan(total)) nan_turns |= 1u << turn % 32;
-        finish<false>(a, place(turn), fetched[turn % AHEAD], total, extremes);
-        if (turn + AHEAD < TURNS) fetch(a, place(turn + AHEAD), fetched[turn % AHEAD]);
+        finish<false>(a, place(turn), fetched[turn], total, extremes);
+        UNROLL for (int later = 0; later < TURNS;
+                    later++) if (later >= fetched_after(turn) && later < fetched_after(turn + 1))
+            fetch(a, place(later), fetched[later]);
     }
 
     // Stores those turns again, from their true terms. It comes last, when no sums fill registers.

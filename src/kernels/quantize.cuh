@@ -112,9 +112,20 @@ template <class Grid> DEVICE Level<Grid> level_of(double steps, double zero = 0)
     return level_of<Grid>(float(rint(steps) + zero));
 }
 
+// x / scale, wherever that could be a level. It has no branch, and lanes share the reciprocal.
+DEVICE float steps_in(float x, float scale) {
+    const float size = fabsf(scale), gain = size < 0x1p-60f  ? 0x1p64f
+                                            : size > 0x1p60f ? 0x1p-64f
+                                                             : 1;
+    const float divisor = scale * gain, inverse = 1 / divisor, rough = x * gain * inverse;
+    const float steps = fmaf(fmaf(-rough, divisor, x * gain), inverse, rough);
+    return scale != 1 && fabsf(rough) < 0x1p24f && rough != 0 ? steps : rough;
+}
+DEVICE double steps_in(double x, double scale) { return x / scale; }
+
 template <class Grid, class T> DEVICE auto quantize(T x) { return level_of<Grid>(x); }
 template <class Grid, class T, class... Zero> DEVICE auto quantize(T x, T scale, Zero... zero) {
-    return level_of<Grid>(x / scale, zero...);
+    return level_of<Grid>(steps_in(x, scale), zero...);
 }
 template <class Grid> DEVICE auto rough_quantize(float x) { return level_of<Grid>(x); }
 template <class Grid, class... Zero>
