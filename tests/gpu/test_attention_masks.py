@@ -1,5 +1,8 @@
 """On long sequences, attention finds which keys a mask hides, and computes a bias for itself."""
 
+import os
+import random
+
 import numpy as np
 import pytest
 from gpu.test_attention import EXACT, LIMITS, LOWEST, Attention, additive
@@ -131,4 +134,42 @@ def test_shifted_windows_hold_one_bias_for_the_whole_batch(cpu, gpu):
     model.output(model.attend(model.reshape(scores, 3 * 4, HEADS, 16, 16), v))
     shapes = [x["shape"] for x in attending(cpu, model, EXACT)["operands"]]
     assert f"1x4x{HEADS}x16x16" in shapes
+    assert_l2(gpu.run(model, EXACT), oracle(model), LIMITS[EXACT])
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FASTINFER_TEST_SEEDS", 2))))
+def test_random_biases(gpu, seed):
+    """Their parts broadcast in any way, and may be weights, products, outputs or shared."""
+    lot, model = random.Random(seed), Attention()
+    whole = 2, HEADS, 64, lot.choice([128, 133, 256, 259])
+
+    def leaf(make):
+        array = make([size if lot.random() < 0.7 else 1 for size in whole])
+        if lot.random() < 0.3:
+            return model.permute(model.input(array.swapaxes(2, 3).copy()), 0, 1, 3, 2)
+        return lot.choice([model.input, lambda x: model.node("Identity", x)])(array)
+
+    def shown(shape):
+        return np.broadcast_to(np.arange(shape[3]) < lot.randint(1, 300), shape).copy()
+
+    def term(depth):
+        kind = lot.choice(["Add", "Max", "Where", "Mul", "Tanh"] if depth else [0, 0, 0, "MatMul"])
+        if kind == "MatMul":
+            x = model.node(kind, model.noise(*whole[:3], 4), model.array(4, whole[3]))
+        elif kind == "Where":
+            x = model.node(kind, leaf(shown), term(depth - 1), lot.choice([LOWEST, np.float32(0)]))
+        elif kind in ("Mul", "Tanh"):
+            x = model.node(kind, term(depth - 1), *[np.float32(0.5)] * (kind == "Mul"))
+        elif kind:
+            x = model.node(kind, term(depth - 1), term(0))
+        else:
+            x = leaf(lambda shape: model.array(*shape))
+        if lot.random() < 0.1:
+            model.output(model.node("Tanh", x))
+        return x
+
+    bias = term(lot.randint(1, 3))
+    for _ in range(lot.choice([1, 1, 2])):
+        q, k, v = model.operands(whole[:2], *whole[2:])
+        model.output(model.attend(model.node("Add", model.scores(q, k), bias), v))
     assert_l2(gpu.run(model, EXACT), oracle(model), LIMITS[EXACT])
