@@ -1,6 +1,7 @@
 // What conv_mma's loaders share: the pixels of a tile, and the shape of a stage of shared memory. A
 // stage holds DEPTH vectors of channels, of pixels and then of the filter.
 #pragma once
+#include "conv_planes.cuh"
 #include "conv_tile.cuh"
 #include "copies.cuh"
 

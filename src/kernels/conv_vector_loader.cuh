@@ -120,6 +120,7 @@ template <class Pixels> struct VectorLoader : Pixels {
     static constexpr int COPIES = Pixels::COPIES + FilterLoader::COPIES;
     typedef Copies<COPIES, HAS_SHORT_VECTORS, (DEPTH < 8)> Pending;
     FilterLoader filter;
+    int n;
     u32 pixels_to = settled(Pixels::offset_of(0, own_row(), own_vector()));
     u32 filter_to = settled(Pixels::PIXEL_BYTES + swizzled(own_row(), own_vector()));
 
@@ -129,7 +130,8 @@ template <class Pixels> struct VectorLoader : Pixels {
         await_copies<LATER_STAGES>();
     }
 
-    DEVICE VectorLoader(const Arguments &a, const Tile &tile) : Pixels(a, tile), filter(a, tile) {}
+    DEVICE VectorLoader(const Arguments &a, const Tile &tile)
+        : Pixels(a, tile), filter(a, tile), n(tile.n) {}
 
     DEVICE Stage aim(const Arguments &a, int number, int, u32 to, bool is_wanted) const {
         const u32 vector = number * DEPTH + own_vector();
@@ -137,11 +139,12 @@ template <class Pixels> struct VectorLoader : Pixels {
         const u32 channel_bytes = (vector - tap * a.tap_vectors) * VECTOR_BYTES;
         const u32 down = TAPS > TAPS_X ? tap / TAPS_X * a.dilation_y : 0,
                   across = tap % TAPS_X * a.dilation_x;
-        const int rest = tap < TAPS ? a.channel_bytes - int(channel_bytes) : 0;
+        const Source from = source_of(a, n, channel_bytes);
+        const int rest = tap < TAPS && from.is_inside ? a.channel_bytes - int(channel_bytes) : 0;
         return {to + pixels_to,
                 to + filter_to,
                 settled(Pixels::origin(a) + down * a.row_bytes + across * a.pixel_bytes +
-                        channel_bytes),
+                        (from.image - n) * a.image_bytes + u32(from.bytes)),
                 settled(filter.row + (tap * a.tap_bytes + channel_bytes)),
                 int(down),
                 int(across),

@@ -20,7 +20,8 @@
 //
 // Settings: SHARERS, SPLITS, HALO, IS_LINE, REALLOCATES, TEAMS, GROUPS, BLOCKS, TILE_N, ROW_BYTES,
 // LAST_STEPS, TAPS_X, TAPS, STAGE_TAPS, DILATION_X, DILATION_Y, OCCUPANCY; and as macros,
-// WGMMA_COLUMNS, WGMMA_SUMS, HAS_INTEGERS and HAS_FP8.
+// WGMMA_COLUMNS, WGMMA_SUMS, HAS_INTEGERS, HAS_FP8 and READS_PLANES.
+#include "conv_planes.cuh"
 #include "conv_tile.cuh"
 #include "pipeline.cuh"
 
@@ -90,6 +91,10 @@ struct Tile {
         }
         slice = own_slice;
         first_pixel = pixel_tile * TILE_M;
+        if (READS_PLANES && !HALO) { // each plane starts a tile
+            const int n = divide(pixel_tile, a.by_tiles_across);
+            first_pixel = n * a.width * a.height + (pixel_tile - n * a.tiles_across) * TILE_M;
+        }
         if (HALO) {
             const int row = divide(pixel_tile, a.by_tiles_across), n = divide(row, a.by_tiles_down);
             corner = {n, (row - n * a.tiles_down) * TILE_HEIGHT,
@@ -100,7 +105,11 @@ struct Tile {
     }
 
     DEVICE Place pixel(const Arguments &a, int group, int block, int row) const {
-        if (!HALO) return numbered_pixel(a, first_pixel + block_row(group, block) + row);
+        if (!HALO) {
+            Place at = numbered_pixel(a, first_pixel + block_row(group, block) + row);
+            if (READS_PLANES) at.is_wanted &= at.n == corner.n;
+            return at;
+        }
         const int y = corner.y + (IS_LINE ? 0 : 8 * group + row / 8);
         const int x = corner.x + (IS_LINE ? block_row(group, block) + row : 8 * block + row % 8);
         return {corner.n, min(y, a.height - 1), min(x, a.width - 1), 0,
@@ -115,13 +124,14 @@ DEVICE void load_pixels(const Arguments &a, PixelRing ring) {
         const Place at = tile.corner;
         const int x = at.x * a.stride_x - a.pad_x, y = at.y * a.stride_y - a.pad_y;
         for (int chunk = first_chunk(a, own_rank()); chunk < end_chunk(a); chunk++) {
-            const int channel = (group_bytes(a, tile.slice) + chunk * ROW_BYTES) / sizeof(Element);
+            const Source from = source_of(a, at.n, group_bytes(a, tile.slice) + chunk * ROW_BYTES);
+            const int channel = from.bytes / sizeof(Element), n = from.image;
 #pragma unroll 1
             for (int first = 0; first < (HALO ? 1 : TAPS); first += STAGE_TAPS, ring.advance()) {
                 ring.refill(PIXEL_BYTES);
-                if (HALO) copy_box(ring.data(), a.input, channel, x, y, at.n, ring.full());
+                if (HALO) copy_box(ring.data(), a.input, channel, x, y, n, ring.full());
                 UNROLL for (int i = 0; i < (HALO ? 0 : STAGE_TAPS); i++)
-                    copy_tap(ring.data() + tap_row(i) * ROW_BYTES, a.input, channel, x, y, at.n,
+                    copy_tap(ring.data() + tap_row(i) * ROW_BYTES, a.input, channel, x, y, n,
                              (first + i) % TAPS_X * DILATION_X, (first + i) / TAPS_X * DILATION_Y,
                              ring.full());
             }

@@ -163,6 +163,14 @@ static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
            node->as.reduce.axes >> s->placements[node->inputs[0]->id].inner == 1;
 }
 
+/* As queries and keys are, which may have norms but are no residual stream. */
+static bool fi__is_head_of_projection(fi__value node) {
+    fi__value x = fi__view_base(node);
+    if (fi__is_map(x, FI__ADD) && (x->inputs[0]->is_weight || x->inputs[1]->is_weight))
+        x = fi__view_base(x->inputs[x->inputs[0]->is_weight]);
+    return fi__splits_rows(node) && fi__applies_weight(x);
+}
+
 /* Scales may be far too small for float16. */
 static bool fi__reads_parameter(const fi__precision_facts *own, fi__value node, int input) {
     if (fi__is_linear_map(node)) return input > 0;
@@ -258,6 +266,7 @@ void fi__choose_precision(fi__schedule *s) {
         fi__value node = nodes->items[id];
         fi__precision_facts *own = &facts[id];
         fi_type type = node->type;
+        own->is_normalized &= !fi__is_head_of_projection(node);
         if (fi__is_wide(s, own, node)) type = FI_F32;
         else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(own, node))
             type = fi__operand_type(s->precision, type);

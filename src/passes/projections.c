@@ -59,7 +59,7 @@ static fi__value fi__project(fi__graph *g, fi__value x, fi__value weight, fi__va
 
 /* ---- Merging ---- */
 
-/* By node id: whether anything but a view reads it, directly or through reshapes. */
+/* By node id: whether anything but a view reads it, directly or through reshapes of whole rows. */
 static bool *fi__find_computed_with(const fi__graph *old, const int *uses) {
     bool *found = FI__NEW(old->job, bool, old->nodes.count);
     FI__EACH (fi__output, output, old->outputs) found[output->value->id] = true;
@@ -67,7 +67,8 @@ static bool *fi__find_computed_with(const fi__graph *old, const int *uses) {
         fi__value node = old->nodes.items[id];
         for (int i = 0; uses[id] && i < node->input_count; i++) {
             bool computes = node->primitive == FI__MAP && !fi__broadcasts(node, node->inputs[i]);
-            found[node->inputs[i]->id] |= computes || (node->primitive == FI__RESHAPE && found[id]);
+            bool keeps_rows = node->primitive == FI__RESHAPE && !fi__splits_rows(node);
+            found[node->inputs[i]->id] |= computes || (keeps_rows && found[id]);
         }
     }
     return found;

@@ -25,6 +25,11 @@ static void fi__cut_mma_pixels(const fi__planar_conv *conv, fi__mma_variant *v) 
     v->tiles = fi__size_times(v->pixel_tiles, fi__ceil_div(conv->outputs, f->columns));
 }
 
+bool fi__mma_reads_planes(const fi__planar_conv *conv, const fi__mma_variant *v) {
+    int vectors = v->manner->uses_tma ? v->form->depth : 1;
+    return v->form->has_halo && fi__can_read_planes(conv, vectors * FI__VECTOR_BYTES);
+}
+
 bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v) {
     const fi__mma_form *f = v->form;
     bool uses_tma = v->manner->uses_tma;
@@ -172,6 +177,7 @@ void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate 
     fi__mma_variant v = *(const fi__mma_variant *)candidate->variant;
     fi__planar_conv conv;
     fi__as_planar_conv(l, group->anchor, &conv);
+    if (fi__mma_reads_planes(&conv, &v)) conv = fi__reading_planes(l->g, group->anchor, &conv);
     fi__cut_mma_tiles(&conv, &v);
     fi__tile tile = fi__mma_tile(l->card, &v);
     fi__planar_input input = fi__planar_input_of(l, &conv);
@@ -181,6 +187,7 @@ void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate 
     fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
     if (v.manner->uses_tma) fi__pass_tile_maps(&d, &input, &filter);
     else fi__pass_mma_operands(&d, &conv, &input, &filter);
+    fi__pass_planes(&d, group->anchor, &conv);
     fi__pass_mma_tiles(&d, &conv, &v);
     fi__pass_tile(l, &d, &conv, &tile, &filter, v.pixel_tiles, fi__fixed(0));
     if (v.manner->splits > 1) fi__pass_mma_splits(l, &d, group->anchor, &v);

@@ -58,6 +58,8 @@ typedef struct fi__mma_variant {
 
 /* Takes a variant with its first three members set. False if it does not suit the convolution. */
 FI__LIB bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v);
+/* Only a tile with a halo lies in one plane. */
+FI__LIB bool fi__mma_reads_planes(const fi__planar_conv *conv, const fi__mma_variant *v);
 /* Sets its stages and occupancy. False if the card has no room for it. */
 FI__LIB bool fi__fit_mma_stages(const fi__card *card, fi__mma_variant *v);
 FI__LIB fi__size fi__mma_splits(const fi__mma_variant *v);

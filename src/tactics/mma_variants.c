@@ -118,8 +118,8 @@ static bool fi__allows_manner(const fi__lowering *l, const fi__mma_variant *v) {
 static void fi__propose_variant(fi__lowering *l, fi__choices *choices, const fi__planar_conv *conv,
                                 fi__mma_variant v) {
     /* Plain numbers, so that hundreds of candidates make no formulas. */
-    const fi__planar_conv typical = fi__conv_at(conv, fi__guess),
-                          largest = fi__conv_at(conv, fi__most);
+    fi__planar_conv typical = fi__conv_at(conv, fi__guess), largest = fi__conv_at(conv, fi__most);
+    typical.reads_planes = fi__mma_reads_planes(conv, &v);
     if (!fi__allows_manner(l, &v) || !fi__cut_mma_tiles(&largest, &v) ||
         !fi__fit_mma_stages(l->card, &v) ||
         (v.manner->splits > 1 && v.manner->splits * FI__FEWEST_STAGES_IN_A_SPLIT > v.stage_count))
@@ -127,7 +127,7 @@ static void fi__propose_variant(fi__lowering *l, fi__choices *choices, const fi_
     fi__cut_mma_tiles(&typical, &v);
     double microseconds =
         fi__toll_beside_wgmma(l, conv, &v) * fi__mma_microseconds(l, &typical, &v);
-    fi__propose(l, choices, v.manner->name, microseconds + fi__copying_microseconds(l, conv),
+    fi__propose(l, choices, v.manner->name, microseconds + fi__copying_microseconds(l, &typical),
                 fi__build_mma, FI__COPY(l->job, &l->job->scratch, fi__mma_variant, &v, 1));
 }
 

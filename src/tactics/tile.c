@@ -8,27 +8,6 @@ static fi__value fi__reshape_filter(fi__graph *g, fi__value filter, int rank, co
     return fi__reshape(g, filter, &shape);
 }
 
-/* [batch and planes, groups and taps in depth and channels, height, width] */
-static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
-    const fi__conv_rule *rule = &anchor->as.conv;
-    const fi__conv_rule in_depth = {
-        {rule->pad[0]}, {rule->stride[0], 1}, {rule->dilation[0], 1}, 1, false};
-    const fi__size *x = conv->x->shape.dims, *filter = conv->filter->shape.dims;
-    fi__size planes = fi__dim(anchor, 2), area = fi__size_mul(x[3], x[4]);
-    fi__size flat[] = {x[0], x[1], x[2], area}, extents[] = {planes, area};
-    fi__size taps[] = {filter[2], fi__fixed(1)};
-    fi__size split[] = {x[0], fi__fixed(rule->groups), filter[1], planes, area, filter[2]};
-    fi__size images[] = {fi__size_mul(x[0], planes), fi__size_mul(x[1], filter[2]), x[3], x[4]};
-    fi__size stacked[] = {filter[0], fi__size_mul(filter[2], filter[1]), filter[3], filter[4]};
-    int order[] = {0, 3, 1, 5, 2, 4};
-
-    fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
-                                    taps, fi__scalar(g, conv->x->type, 0));
-    conv->x =
-        fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, windows, 6, split), order), 4, images);
-    conv->filter = fi__reshape_to(g, fi__swap_axes(g, conv->filter, 1, 2), 4, stacked);
-}
-
 /* Joins neighbouring groups until they fill whole steps and tiles, with zeros between them. */
 static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
     fi__shape shape = conv->filter->shape;
@@ -107,6 +86,8 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     conv->filter_type = fi__right_type(l, anchor);
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;
+    conv->reads_planes = false;
+    conv->plane_bytes = 0;
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
@@ -165,7 +146,7 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
     input.memref = fi__with_aligned_channels(l, x, conv->type);
     /* An axis of size 1 has no stride of its own, but TMA wants a sensible one. */
     int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
-    fi__size sizes[] = {conv->input[0], conv->input[1], conv->batch};
+    fi__size sizes[] = {conv->input[0], conv->input[1], fi__dim(x, 0)};
     fi__size dense = fi__fixed(fi__round_up(conv->groups * conv->channel_bytes, FI__VECTOR_BYTES));
     for (int i = 0; i < 3; i++) {
         input.stride_bytes[i] = fi__surely_is(sizes[i], 1)
@@ -186,7 +167,9 @@ double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *co
            input_bytes = (double)fi__guess(fi__bytes(conv->x));
     if (conv->is_batched) filter_bytes *= (double)fi__guess(conv->batch);
     return (conv->filter->is_weight ? 0 : fi__streaming_microseconds(l->card, 4 * filter_bytes)) +
-           (conv->is_volume ? fi__streaming_microseconds(l->card, input_bytes) : 0);
+           (conv->is_volume && !conv->reads_planes
+                ? fi__streaming_microseconds(l->card, input_bytes)
+                : 0);
 }
 
 int fi__spare_registers(const fi__tile *tile) {

@@ -21,12 +21,14 @@ typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type, filter_type;
     bool is_volume;
-    bool is_batched; /* a matmul with a right operand for each image; `filter` is the first */
-    bool is_padded;  /* the filter holds zeros that are no terms of the sums */
+    bool reads_planes; /* `x` is a volume's own planes, and not a copy with their taps stacked */
+    bool is_batched;   /* a matmul with a right operand for each image; `filter` is the first */
+    bool is_padded;    /* the filter holds zeros that are no terms of the sums */
     fi__size batch, pixels, input[2], result[2], pad[2];
     int64_t groups, outputs, taps[2], stride[2], dilation[2];
     int64_t all_taps;
     int64_t channels, channel_bytes; /* of one group */
+    int64_t plane_bytes;             /* of one tap in depth, if planes can be read; or 0 */
     int64_t tap_bytes;               /* of the filter, from one tap to the next */
 } fi__planar_conv;
 
@@ -40,6 +42,18 @@ FI__LIB bool fi__suits_tensor_cores(const fi__lowering *l, fi__value anchor);
 /* Whether the anchor is one, in a form that tiles can compute. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
 
+/* Gives a volume's input [batch and planes, groups and taps in depth and channels, height, width],
+   and its filter to match. */
+FI__LIB void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv);
+/* Whether a kernel that loads so many bytes of channels at a time can do without that copy. */
+static inline bool fi__can_read_planes(const fi__planar_conv *conv, int bytes) {
+    return conv->plane_bytes && conv->plane_bytes % bytes == 0;
+}
+/* The convolution as such a kernel sees it. */
+FI__LIB fi__planar_conv fi__reading_planes(fi__graph *g, fi__value anchor,
+                                           const fi__planar_conv *stacked);
+FI__LIB void fi__pass_planes(fi__kernel_desc *desc, fi__value anchor, const fi__planar_conv *conv);
+
 /* With its result at one size of those that the plan serves, such as fi__guess gives. */
 FI__LIB fi__planar_conv fi__conv_at(const fi__planar_conv *conv, int64_t (*measure)(fi__size size));
 
@@ -47,7 +61,8 @@ FI__LIB fi__planar_conv fi__conv_at(const fi__planar_conv *conv, int64_t (*measu
 static inline double fi__streamed_bytes(const fi__planar_conv *conv) {
     double pixels = (double)fi__guess(conv->pixels), outputs = (double)conv->outputs;
     double filter = outputs * (double)(conv->all_taps * conv->channel_bytes);
-    return pixels * ((double)conv->channel_bytes + outputs * (double)fi_type_size(conv->type)) +
+    double read = (double)(conv->reads_planes ? conv->plane_bytes : conv->channel_bytes);
+    return pixels * (read + outputs * (double)fi_type_size(conv->type)) +
            (pixels <= FI__FEW_ROWS ? filter : 0);
 }
 
@@ -64,7 +79,7 @@ typedef struct fi__planar_input {
 
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
-/* A filter that is no weight is copied in each run, and so is a volume. */
+/* A filter that is no weight is copied in each run, and so is a volume that is stacked. */
 FI__LIB double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
 typedef struct fi__tile {

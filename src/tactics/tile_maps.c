@@ -24,8 +24,9 @@ static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__plana
     map->rank = 4;
     map->type = conv->type;
     map->gathers_taps = !stage->has_halo;
-    map->sizes[0] = fi__fixed(conv->groups * conv->channels);
-    map->sizes[3] = conv->batch;
+    map->sizes[0] =
+        conv->reads_planes ? fi__dim(conv->x, 1) : fi__fixed(conv->groups * conv->channels);
+    map->sizes[3] = fi__dim(conv->x, 0);
     map->box[0] = (uint32_t)((size_t)stage->row_bytes / fi_type_size(conv->type));
     map->box[3] = map->steps[0] = map->steps[3] = 1;
     for (int i = 0; i < 3; i++) map->strides[i] = input->stride_bytes[i];

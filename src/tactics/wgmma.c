@@ -70,6 +70,16 @@ static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
     return tile;
 }
 
+static fi__size fi__plane_area(const fi__planar_conv *conv) {
+    return fi__size_mul(conv->result[0], conv->result[1]);
+}
+
+/* A tile then lies in one plane, so small planes are better stacked. */
+static bool fi__wgmma_reads_planes(const fi__planar_conv *conv, const fi__wgmma_form *f) {
+    return fi__can_read_planes(conv, f->row_bytes) &&
+           (f->has_halo || fi__is_longer(fi__plane_area(conv), fi__wgmma_rows(f) - 1));
+}
+
 /* Cuts the result into tiles. False if TMA cannot load their halos, or they are too many. */
 static bool fi__cut_tiles(const fi__planar_conv *conv, const fi__wgmma_form *f,
                           fi__wgmma_variant *v) {
@@ -85,6 +95,10 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, const fi__wgmma_form *f,
         if (f->has_halo && (conv->stride[i] > 1 || v->box[i] > FI__LARGEST_BOX)) return false;
     }
     v->pixel_tiles = f->has_halo ? halos : fi__size_ceil_over(conv->pixels, fi__wgmma_rows(f));
+    if (!f->has_halo && conv->reads_planes) {
+        v->tiles_along[0] = fi__size_ceil_over(fi__plane_area(conv), fi__wgmma_rows(f));
+        v->pixel_tiles = fi__size_mul(conv->batch, v->tiles_along[0]);
+    }
     v->pixel_clusters = fi__size_ceil_over(v->pixel_tiles, f->multicast);
     v->tiles = fi__size_times(v->pixel_clusters, fi__ceil_div(conv->outputs, f->columns));
     return fi__most(v->tiles) * fi__cluster_size(f) < (1 << 30);
@@ -250,6 +264,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_conv conv;
     fi__wgmma_variant fitted = FI__ZERO, *v = &fitted;
     fi__as_planar_conv(l, group->anchor, &conv);
+    if (fi__wgmma_reads_planes(&conv, f)) conv = fi__reading_planes(l->g, group->anchor, &conv);
     fi__cut_tiles(&conv, f, v);
     fi__plan_stages(l->card, &conv, v);
     fi__tile tile = fi__wgmma_tile(f);
@@ -275,6 +290,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
     fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
     fi__pass_tile_maps(&d, &input, &filter);
+    fi__pass_planes(&d, group->anchor, &conv);
     fi__pass_fixed(&d, "chunks", v->chunks);
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
@@ -416,6 +432,8 @@ static void fi__list_wgmma_forms(void) {
 static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
     int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
     int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
+    while (conv->plane_bytes % FI__STEP_BYTES == 0 && conv->plane_bytes % narrowest_row)
+        narrowest_row /= 2;
     bool is_odd_width = (form->columns & (form->columns - 1)) != 0;
     /* Those may leave a sixteenth unused. */
     bool has_width = is_odd_width
@@ -441,22 +459,20 @@ static int fi__cluster_kinds(const fi__planar_conv *conv, const fi__wgmma_form *
     return fi__suits_clusters(conv, form) ? FI__COUNT(fi__wgmma_clusters) : 1;
 }
 
-void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    static fi__once once = FI__NOT_YET;
-    fi__planar_conv conv;
-    if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv) ||
-        conv.is_batched)
-        return;
-    fi__call_once(&once, fi__list_wgmma_forms);
+/* The forms that read the input as `conv` has it. */
+static void fi__propose_wgmma_forms(fi__lowering *l, const fi__planar_conv *conv,
+                                    fi__choices *choices) {
     /* Plain numbers, so that hundreds of candidates make no formulas. */
-    const fi__planar_conv typical = fi__conv_at(&conv, fi__guess),
-                          largest = fi__conv_at(&conv, fi__most);
-    bool gathers_taps = fi__can_gather_taps(&conv);
-    double copying = fi__copying_microseconds(l, &conv);
+    const fi__planar_conv typical = fi__conv_at(conv, fi__guess),
+                          largest = fi__conv_at(conv, fi__most);
+    bool gathers_taps = fi__can_gather_taps(conv);
+    double copying = fi__copying_microseconds(l, conv);
     for (int i = 0; i < fi__wgmma_form_count; i++) {
         const fi__wgmma_form *plain = fi__wgmma_forms[i];
-        if (!(plain->has_halo || gathers_taps) || !fi__suits_wgmma(&conv, plain)) continue;
-        int count = fi__cluster_kinds(&conv, plain);
+        if (!(plain->has_halo || gathers_taps) || !fi__suits_wgmma(conv, plain) ||
+            fi__wgmma_reads_planes(conv, plain) != conv->reads_planes)
+            continue;
+        int count = fi__cluster_kinds(conv, plain);
         fi__wgmma_variant v;
         for (const fi__wgmma_form *form = plain; form < plain + count; form++)
             if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
@@ -465,4 +481,16 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
                             fi__wgmma_microseconds(l, &typical, &v) + copying, fi__build_wgmma,
                             form);
     }
+}
+
+void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    static fi__once once = FI__NOT_YET;
+    fi__planar_conv conv;
+    if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv) ||
+        conv.is_batched)
+        return;
+    fi__call_once(&once, fi__list_wgmma_forms);
+    fi__propose_wgmma_forms(l, &conv, choices);
+    conv = fi__reading_planes(l->g, group->anchor, &conv);
+    if (conv.reads_planes) fi__propose_wgmma_forms(l, &conv, choices);
 }

@@ -7,7 +7,6 @@ import onnx
 import pytest
 from byte_products import Products, as_architecture, check_forced
 from gpu.test_tiles import running_as
-from gpu.test_tiles import running_as
 from harness import CODES, assert_l2, real_gpu
 from held_state import outcomes_of
 from many_shapes import assert_right_in_a_row, feeds_at
