@@ -150,6 +150,23 @@ static bool fi__has_unit_scale(fi__value map) {
            map->inputs[FI__SCALE]->type != FI_F64 && fi__is_filled_with(map->inputs[FI__SCALE], 1);
 }
 
+static bool fi__is_rough_curve(fi__expr e) {
+    return e && e->form == FI__COMPUTE && (e->op == FI__ERF || e->op == FI__TANH) &&
+           fi__surely_is(e->number, FI__ROUGH);
+}
+
+/* The expression of `map` if that adds 1 to a rough curve, as GELU does; or NULL. */
+static fi__expr fi__curve_plus_one(fi__program *p, fi__value map, const fi__expr *operands) {
+    for (int side = 0; map->as.op == FI__ADD && side < 2; side++) {
+        fi__expr curve = operands[side];
+        if (!fi__is_rough_curve(curve) || !fi__is_filled_with(map->inputs[1 - side], 1)) continue;
+        fi__expression draft = fi__draft_op(curve->op, map->type, curve->operands);
+        draft.number = fi__fixed(FI__ROUGH_PLUS_ONE);
+        return fi__express(p, &draft);
+    }
+    return NULL;
+}
+
 static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordinates *place,
                                  fi__expr condition) {
     fi__expr operands[3] = {NULL, NULL, NULL};
@@ -164,6 +181,8 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
         }
     }
     if (map->is_unrounded) return operands[0];
+    fi__expr raised = fi__curve_plus_one(p, map, operands);
+    if (raised) return raised;
     bool is_unscaled = fi__has_unit_scale(map);
     if (is_unscaled)
         operands[FI__SCALE] = fi__named_value(p, "1.0f", FI_F32, FI__BEFORE_ANCHOR, false);

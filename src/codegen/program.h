@@ -25,6 +25,9 @@ typedef struct fi__coordinates {
     fi__index at[FI_MAX_RANK];
 } fi__coordinates;
 
+/* What is rough may trade a few bits for speed. ERF and TANH are cheaper still with 1 added. */
+typedef enum fi__accuracy { FI__ACCURATE, FI__ROUGH, FI__ROUGH_PLUS_ONE } fi__accuracy;
+
 typedef enum fi__form {
     FI__NAMED,     /* a variable of the kernel around the program */
     FI__SUM,       /* `index` */
@@ -33,7 +36,7 @@ typedef enum fi__form {
     FI__INSIDE,    /* 0 <= operand 0 < `number` */
     FI__POSITION,  /* operand 0, a gather index, as a safe coordinate below `number` */
     FI__IMMEDIATE, /* `number`, the bits of a `type` */
-    FI__COMPUTE,   /* `op`; if `number` is set, a few bits may be traded for speed */
+    FI__COMPUTE,   /* `op`; `number` is a fi__accuracy */
     /* `op` over all the steps of a team, of operand 0; operand 1 is its identity. `number` is the
        phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. A map or an
        epilogue has no team: it takes operand 2, and adds up the steps only if that is NaN. */

@@ -197,7 +197,9 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
     case FI__COMPUTE:
         if (e->op == FI__CUSTOM) fi__put_custom(w, e);
-        else fi__put_op(w, e->op, e->type, e->operands, fi__surely_is(e->number, 1));
+        else if (fi__surely_is(e->number, FI__ROUGH_PLUS_ONE))
+            fi__put(w, "rough_@_plus_one($)", e->op == FI__ERF ? "erf" : "tanh", e->operands[0]);
+        else fi__put_op(w, e->op, e->type, e->operands, fi__surely_is(e->number, FI__ROUGH));
         break;
     default: (fi__joins_extremes(e) ? fi__put_joining : fi__put_access)(w, e); break;
     }

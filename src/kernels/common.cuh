@@ -75,11 +75,22 @@ DEVICE float rough_tanh(float x) {
     const float curve = 1 - __fdividef(2, 1 + power_of_two(x * 2.88539008f));
     return fabsf(x) < 0.01f ? x : curve;
 }
-DEVICE float rough_erf(float x) {
-    const float t = fabsf(x); // a minimax fit of log2(erfc(t)) follows
+// By a minimax fit of its logarithm. `t` is not negative.
+DEVICE float rough_erfc(float t) {
     const float tail = (-0.00294415716f * t + 0.0295900401f) * t - 0.148665627f;
-    const float curve = 1 - power_of_two(((tail * t - 0.918509365f) * t - 1.62788901f) * t);
-    return t < 0.01f ? 1.12837917f * x : copysignf(curve, x);
+    return power_of_two(((tail * t - 0.918509365f) * t - 1.62788901f) * t);
+}
+DEVICE float rough_erf(float x) {
+    return fabsf(x) < 0.01f ? 1.12837917f * x : copysignf(1 - rough_erfc(fabsf(x)), x);
+}
+
+// As GELU takes them. Nothing cancels, so they need no line.
+DEVICE float rough_erf_plus_one(float x) {
+    const float tail = rough_erfc(fabsf(x));
+    return x > 0 ? 2 - tail : tail;
+}
+DEVICE float rough_tanh_plus_one(float x) {
+    return __fdividef(2, 1 + power_of_two(x * -2.88539008f));
 }
 
 // Philox 4x32 with ten rounds, as in src/reference/scalar.c.

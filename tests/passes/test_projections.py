@@ -71,6 +71,16 @@ def test_short_forms_are_right_for_every_float16(gpu, operator, exact):
     np.testing.assert_allclose(actual.astype(float), expected, 2**-11 + 1e-4, 2**-25 + 1e-9)
 
 
+@pytest.mark.parametrize(("operator", "exact"), [("Erf", math.erf), ("Tanh", math.tanh)])
+def test_so_are_those_that_gelu_takes(gpu, operator, exact):
+    model, x = Model(), np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    model.output(model.node("Add", model.node(operator, model.input(x)), np.float16(1)))
+    assert f"rough_{operator.lower()}_plus_one" in gpu.inspect(model)[0]["source"]
+    [actual] = gpu.run(model).values()
+    expected = [1 + exact(value) for value in x.tolist()]
+    np.testing.assert_allclose(actual.astype(float), expected, 2**-11, 1e-6)
+
+
 @pytest.mark.parametrize("tactic", ["gemm", "mma", "mma.128x128", "wgmma", "direct"])
 @pytest.mark.parametrize("outputs", [5, 43, 301])
 def test_rows_that_are_no_whole_vectors(gpu, tactic, outputs):
