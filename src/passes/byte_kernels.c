@@ -37,11 +37,12 @@ const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type 
 
 bool fi__are_floats_faster(const fi__schedule *s, fi__value product, fi_type type, int launches,
                            int bytes) {
-    const double floats_share_of_peak = 0.4, bytes_share_of_peak = 0.5;
+    const double floats_share_of_peak = 0.4, bytes_share_of_peak = 0.33;
     const fi__card *card = s->card;
     type = fi__operand_type(s->precision, type);
     if (fi__must_be_exact(s, product) || !fi__has_mma_for(card, type) ||
- fi__has_rule(s, "packed", true)) return false;
+        fi__has_rule(s, "packed", true))
+        return false;
     double flops = 2 * fi__multiply_adds(product, fi__guess);
     fi__unit unit = fi__is_half(type) ? FI__HALF_UNIT : FI__TF32_UNIT;
     double saved = flops / (floats_share_of_peak * fi__flop_rate(card, unit)) -

@@ -140,7 +140,8 @@ static fi__value fi__product_of_steps(fi__rewriter *r, fi__value product, const 
 /* The left operand before dynamic quantization, if the product is faster without that; or NULL. */
 static fi__value fi__unrounded_operand(fi__rewriter *r, fi__value product, const fi__levels *a,
                                        const fi__levels *b, const fi__origin **origin) {
-    const int launches = FI__MAX(fi__summing_launches(product, b), 1), bytes = 3;
+    /* One finds the range, or makes the kernel before slower. The next rounds, and sums too. */
+    const int launches = 1 + FI__MAX(fi__summing_launches(product, b), 1), bytes = 3;
     if (!fi__is_float(product->type) || !b->stored->is_weight ||
         !fi__are_floats_faster(r->schedule, product, product->type, launches, bytes))
         return NULL;

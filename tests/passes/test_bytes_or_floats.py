@@ -66,7 +66,7 @@ def test_rounding_stays_where_it_may_saturate(cpu, tmp_path):
     assert_close(after_passes(cpu, m, oracle(m), tmp_path, "90"), oracle(m))
 
 
-@pytest.mark.parametrize(("shape", "outputs"), [((4096, 768), 768), ((8, 256, 999), 512)])
+@pytest.mark.parametrize(("shape", "outputs"), [((4096, 768), 2304), ((16, 256, 999), 1024)])
 def test_a_large_product_takes_bytes(cpu, shape, outputs):
     assert not reasons(cpu.inspect(dynamic(shape, outputs, len(shape) == 3)[0], "--fp16"))
 
