@@ -151,7 +151,7 @@ static bool fi__has_unit_scale(fi__value map) {
 }
 
 static bool fi__is_rough_curve(fi__expr e) {
-    return e && e->form == FI__COMPUTE && (e->op == FI__ERF || e->op == FI__TANH) &&
+    return e->form == FI__COMPUTE && (e->op == FI__ERF || e->op == FI__TANH) &&
            fi__surely_is(e->number, FI__ROUGH);
 }
 
@@ -159,7 +159,8 @@ static bool fi__is_rough_curve(fi__expr e) {
 static fi__expr fi__curve_plus_one(fi__program *p, fi__value map, const fi__expr *operands) {
     for (int side = 0; map->as.op == FI__ADD && side < 2; side++) {
         fi__expr curve = operands[side];
-        if (!fi__is_rough_curve(curve) || !fi__is_filled_with(map->inputs[1 - side], 1)) continue;
+        if (!curve || !fi__is_rough_curve(curve) || !fi__is_filled_with(map->inputs[1 - side], 1))
+            continue;
         fi__expression draft = fi__draft_op(curve->op, map->type, curve->operands);
         draft.number = fi__fixed(FI__ROUGH_PLUS_ONE);
         return fi__express(p, &draft);

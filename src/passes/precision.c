@@ -17,6 +17,8 @@ typedef struct fi__precision_facts {
     bool is_table;         /* a gather picks from it, perhaps through views */
     bool is_computed_with; /* by anything but those and matrix work */
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
+    /* Reaches attention's bias, with no matrix work between, and so may be a huge mask. */
+    bool is_bias;
     /* Reaches a logarithm or a phase, which tell apart numbers far too small for float16. */
     bool needs_range;
     /* The bins of a Fourier transform, or an exponential times a sine, as a vocoder makes them. */
@@ -52,7 +54,12 @@ static bool fi__is_spelled_out_product(fi__value node) {
            fi__broadcasts(term, term->inputs[0]);
 }
 
+static bool fi__is_bias(fi__value node, int input) {
+    return node->primitive == FI__ATTENTION && input && input == node->as.attention.bias;
+}
+
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {
+    if (fi__is_bias(node, input)) return false;
     if (node->primitive != FI__MAP)
         return fi__describe_primitive(node->primitive)->wide_inputs >> FI__MIN(input, 31) & 1 ||
                fi__is_spelled_out_product(node);
@@ -195,6 +202,7 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_kept_wide |=
             is_matrix ? !fi__is_half(fi__operand_type(fi__precision_of(s, node), node->type))
                       : own->is_kept_wide;
+        input->is_bias |= fi__is_bias(node, i) || (own->is_bias && !fi__matrix_operands(node));
         input->needs_range |= fi__passes_range_back(own, node);
         bool restates = fi__is_view(node) || (fi__is_map(node, FI__QUANTIZE) && i == FI__MAPPED);
         input->is_operand |= is_matrix || (restates && own->is_operand);
@@ -212,16 +220,18 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
                       !own->is_large && !(own->is_normalized && own->after_dense_product);
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
-    return (is_between || is_only_operand) && !own->is_parameter && !own->is_sensitive &&
-           !own->is_spectrum && node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
-           s->placements[node->id].slot < 0;
+    /* A product in a bias, as for relative positions, is no more exact than the scores are. */
+    bool may_be_mask = own->is_bias && !fi__is_matrix_work(fi__view_base(node));
+    return (is_between || is_only_operand) && !may_be_mask && !own->is_parameter &&
+           !own->is_sensitive && !own->is_spectrum && node->input_count &&
+           !fi__has_trait(node, FI__KEEPS_TYPE) && s->placements[node->id].slot < 0;
 }
 
 /* An embedding is rounded as other weights are, and so one that is tied is the product's weight. */
 static bool fi__is_narrow_table(const fi__precision_facts *own, fi__value node) {
     return node->primitive == FI__CONSTANT && own->is_table && !own->is_computed_with &&
            own->before_matrix && (own->is_operand || !own->is_kept_wide) && !own->is_sensitive &&
-           fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
+           !own->is_bias && fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */

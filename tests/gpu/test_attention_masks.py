@@ -125,6 +125,18 @@ def test_a_bias_is_computed_in_the_kernel(cpu, gpu, bias):
     assert_l2(gpu.run(model, EXACT), oracle(model), LIMITS[EXACT])
 
 
+def test_a_product_in_a_bias_is_narrow_and_a_mask_is_not(cpu, gpu):
+    model = Attention()
+    q, k, v = model.operands((1, HEADS), QUERIES, 136)
+    blind = model.node("Neg", model.input(np.float32(1e12) * (ROW == 9)))
+    bias = model.node("Add", model.node("MatMul", q, model.array(8, 136) / 4), blind)
+    result = model.attend(model.node("Add", model.scores(q, k), bias), v)
+    model.output(model.node("MatMul", result, model.array(8, 8)))
+    operands = attending(cpu, model, "--fp16")["operands"]
+    assert [x["type"] for x in operands if x["shape"].endswith("x136")] == ["float16"]
+    assert_l2(gpu.run(model, "--fp16"), oracle(model), LIMITS["--fp16"])
+
+
 def test_shifted_windows_hold_one_bias_for_the_whole_batch(cpu, gpu):
     model = Attention()
     q, k, v = model.operands((3 * 4, HEADS), 16, 16)
