@@ -8,6 +8,7 @@ Then the workloads are timed against the card's own limits, which needs PyTorch.
 import argparse
 import json
 import platform
+import re
 import shlex
 import sys
 from collections import defaultdict
@@ -88,16 +89,17 @@ class Checker:
 
 
 def check_tactics(args: argparse.Namespace) -> list[Trial]:
-    """A variant that several layers offer is tried on the first."""
+    """A variant that several layers offer is tried on the first, and where `again` asks."""
     with TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
         checker = Checker(Path(folder), args.flags)
         layers = [layer for layer in LAYERS if layer.name in args.layers]
         list(pool.map(checker.prepare, layers))
         problems = [Trial(layer, precision) for layer in layers for precision in args.precisions]
-        trials: dict[tuple[str, str], Trial] = {}
+        trials: dict[tuple[str, str, str], Trial] = {}
         for variants in pool.map(checker.variants, problems):
             for trial in variants:
-                trials.setdefault((trial.tactic, trial.precision), trial)
+                layer = trial.layer.name if re.fullmatch(trial.layer.again, trial.tactic) else ""
+                trials.setdefault((trial.tactic, trial.precision, layer), trial)
         print(f"trying {len(trials)} variants", file=sys.stderr)
         list(pool.map(checker.check, [trial for trial in trials.values() if not trial.problem]))
     return list(trials.values())

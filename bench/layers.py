@@ -20,6 +20,8 @@ class Layer:
     inputs: dict[str, tuple[int, ...]]
     weights: dict[str, tuple[int, ...]] = field(default_factory=dict)
     flags: list[str] = field(default_factory=list)
+    again: str = ""
+    """A pattern for the tactics that it tries, although an earlier layer has."""
 
     def save(self, folder: Path) -> Path:
         """As model.onnx and inputs/, with seeded values."""
@@ -57,6 +59,19 @@ LAYERS = [
     Layer("narrow", CONVOLUTION, {"x": (2, 24, 9, 19)}, {"w": (24, 24, 3, 3), "bias": (24,)}),
     Layer("wide", CONVOLUTION, {"x": (1, 136, 13, 21)}, {"w": (264, 136, 3, 3), "bias": (264,)}),
     Layer("product", "y = MatMul(x, w)", {"x": (70, 1032)}, {"w": (1032, 136)}),
+    Layer(
+        "many_tiles",
+        CONVOLUTION,
+        {"x": (400, 24, 5, 7)},
+        {"w": (136, 24, 3, 3), "bias": (136,)},
+        again=r".*\.(persistent|tma)",
+    ),
+    Layer(
+        "batch",
+        "y = MatMul(x, w)",
+        {"x": (3, 70, 88), "w": (3, 88, 72)},
+        again=r"[fm]ma\.64x\d+|gemm.*",
+    ),
     Layer("int8", BYTE_PRODUCT, {"x": (70, 208)}, {"w": (208, 40)}),
     Layer("packed", PACKED_PRODUCT, {"x": (70, 208)}, {"w": (208, 40)}),
     Layer("packed_token", PACKED_PRODUCT, {"x": (1, 208)}, {"w": (208, 40)}),

@@ -1,4 +1,5 @@
-// The instructions that only sm_90a has: barriers in shared memory, TMA and wgmma.
+// The instructions that came with Hopper: barriers in shared memory, TMA, and on sm_90a only,
+// wgmma.
 #pragma once
 #include "common.cuh"
 
@@ -79,6 +80,13 @@ DEVICE void meet_cluster() {
 
 // ---- TMA, the tensor memory accelerator. What lies outside a tensor arrives as zeros. ----
 
+// On sm_120, a copy that could go to another block is a call into the driver's code.
+#if __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define TO_OWN_BLOCK ".shared::cta.global"
+#else
+#define TO_OWN_BLOCK ".shared::cluster.global"
+#endif
+
 DEVICE void prefetch_map(const TensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -89,7 +97,7 @@ DEVICE void prefetch_bytes(const void *from, u32 bytes) {
 }
 
 DEVICE void copy_box(u32 to, const TensorMap &map, int channel, int x, int y, int n, u32 barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    asm volatile("cp.async.bulk.tensor.4d" TO_OWN_BLOCK ".mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
                  "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(n), "r"(barrier)
                  : "memory");
@@ -99,7 +107,7 @@ DEVICE void copy_box(u32 to, const TensorMap &map, int channel, int x, int y, in
 template <int BLOCKS>
 DEVICE void copy_slabs(u32 to, const TensorMap &map, int channel, int run, int tap, u32 barrier) {
     if (BLOCKS == 1)
-        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        asm volatile("cp.async.bulk.tensor.5d" TO_OWN_BLOCK ".mbarrier::complete_tx::bytes"
                      " [%0], [%1, {%2, 0, 0, %3, %4}], [%5];" ::"r"(to),
                      "l"(&map), "r"(channel), "r"(run), "r"(tap), "r"(barrier)
                      : "memory");
@@ -114,11 +122,11 @@ DEVICE void copy_slabs(u32 to, const TensorMap &map, int channel, int run, int t
 // One tap of consecutive windows, the first of which has its corner at `x`, `y`.
 DEVICE void copy_tap(u32 to, const TensorMap &map, int channel, int x, int y, int n, u16 across,
                      u16 down, u32 barrier) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(to),
-        "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(n), "r"(barrier), "h"(across), "h"(down)
-        : "memory");
+    asm volatile("cp.async.bulk.tensor.4d" TO_OWN_BLOCK ".im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(to),
+                 "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(n), "r"(barrier), "h"(across),
+                 "h"(down)
+                 : "memory");
 }
 
 // ---- wgmma ----

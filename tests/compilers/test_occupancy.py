@@ -45,7 +45,7 @@ def test_the_blocks_fit(nvrtc, cpu, architecture, flags, family):  # noqa: F811
 
     # All splits share a kernel.
     names = [
-        x for x in block(family)["candidates"] if re.match(f"{family}(?!.*(split(4|8|16)|tma))", x)
+        x for x in block(family)["candidates"] if re.match(f"{family}(?!.*split(4|8|16))", x)
     ]
     assert len(names) >= 5
     for name in sorted(names, key=area, reverse=True)[:MOST_VARIANTS]:
