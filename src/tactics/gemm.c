@@ -125,7 +125,7 @@ static fi__memref fi__set_sums(fi__lowering *l, fi__product *product) {
 }
 
 /* Whether the alias, of `view`, is a whole weight that every row repeats. */
-static bool fi__is_bias(const fi__memref *alias, fi__value view, fi__value base) {
+static bool fi__suits_blas_bias(const fi__memref *alias, fi__value view, fi__value base) {
     return fi__surely_is(alias->strides[0], 0) && fi__surely_is(alias->strides[1], 0) &&
            fi__surely_is(alias->strides[2], 1) && fi__surely_is(alias->offset, 0) &&
            base->is_weight && fi__surely_equal(fi__count(base), fi__dim(view, 2)) &&
@@ -141,7 +141,7 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
     product->origin = fi__join_origins(
         l->job, product->origin,
         fi__join_origins(l->job, summand->is_weight ? alias.views : NULL, alias.buffer->origin));
-    if (!product->bias && fi__is_bias(&alias, view, base)) {
+    if (!product->bias && fi__suits_blas_bias(&alias, view, base)) {
         product->bias = base;
         return true;
     }
