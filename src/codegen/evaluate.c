@@ -208,6 +208,16 @@ static fi__expr fi__overlay(fi__program *p, fi__value whole, fi__value piece,
     return otherwise ? fi__compute(p, FI__WHERE, whole->type, covers, inner, otherwise) : inner;
 }
 
+/* A load that is not wanted gives zeros, which saves a MaxPool of bytes half of its work. */
+static fi__expr fi__evaluate_pad(fi__program *p, fi__value pad, const fi__coordinates *place,
+                                 fi__expr condition) {
+    fi__value x = pad->inputs[0], fill = pad->inputs[1];
+    bool is_free = fi__is_byte_integer(x->type) && fi__is_filled_with(fill, 0) && !x->is_constant &&
+                   fi__memref_of(p->memrefs, x);
+    return fi__overlay(p, pad, x, pad->as.before, place, condition,
+                       is_free ? NULL : fi__evaluate(p, fill, place, NULL));
+}
+
 static fi__expr fi__evaluate_concat(fi__program *p, fi__value concat, const fi__coordinates *place,
                                     fi__expr condition) {
     int axis = concat->as.axis;
@@ -280,9 +290,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     case FI__VIEW:
         source = fi__look_through(p, value, place);
         return fi__evaluate(p, value->inputs[0], &source, condition);
-    case FI__PAD:
-        return fi__overlay(p, value, value->inputs[0], value->as.before, place, condition,
-                           fi__evaluate(p, value->inputs[1], place, NULL));
+    case FI__PAD: return fi__evaluate_pad(p, value, place, condition);
     case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
     case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
     case FI__PACKED: return fi__evaluate_packed(p, value, place, condition);

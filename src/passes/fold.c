@@ -23,8 +23,9 @@ static bool fi__is_folded(fi__value x) {
 static bool fi__is_worth_evaluating(fi__value node) {
     bool picks_one =
         node->primitive == FI__VIEW && fi__is_single(node) && !fi__is_float(node->type);
+    bool may_be_sizes = !fi__is_float(node->type) && !fi__is_linear_map(node);
     if (!node->input_count || !node->is_constant || (fi__is_view(node) && !picks_one) ||
-        !fi__is_short_list(node, fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
+        !fi__is_short_list(node, may_be_sizes ? FI__LARGEST_FOLDED : 1))
         return false;
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
