@@ -31,12 +31,12 @@ FI__LIB bool fi__are_same_parameter(fi__value a, fi__value b);
 /* Whether `x` is a DEQUANTIZE of a QUANTIZE with the same parameters, and so only rounds. */
 FI__LIB bool fi__is_round_trip(fi__value x);
 
-/* ---- dynamic_levels.c ---- */
+/* ---- unrounding.c ---- */
 
-/* The float32 tensor that DynamicQuantizeLinear has rounded to `levels`, moved as they are; or
+/* The float32 tensor that was rounded to `levels`, moved as they are, if it cannot saturate; or
    NULL. The nodes that are taken apart join `origin`. */
-FI__LIB fi__value fi__before_dynamic_rounding(fi__graph *g, const fi__levels *levels,
-                                              const fi__origin **origin);
+FI__LIB fi__value fi__before_rounding(fi__graph *g, const fi__levels *levels,
+                                      const fi__origin **origin);
 
 /* ---- scaled_products.c ---- */
 

@@ -137,15 +137,17 @@ static fi__value fi__product_of_steps(fi__rewriter *r, fi__value product, const 
                           product->type);
 }
 
-/* The left operand before dynamic quantization, if the product is faster without that; or NULL. */
+/* The left operand before it was rounded, if the product is faster without that; or NULL. */
 static fi__value fi__unrounded_operand(fi__rewriter *r, fi__value product, const fi__levels *a,
                                        const fi__levels *b, const fi__origin **origin) {
-    /* One finds the range, or makes the kernel before slower. The next rounds, and sums too. */
-    const int launches = 1 + FI__MAX(fi__summing_launches(product, b), 1), bytes = 3;
+    /* One rounds, and sums too. A dynamic range takes another, or slows the kernel before. */
+    const int launches = (a->scale && !a->scale->is_constant) +
+                         FI__MAX(fi__summing_launches(product, b), 1),
+              bytes = 3;
     if (!fi__is_float(product->type) || !b->stored->is_weight ||
         !fi__are_floats_faster(r->schedule, product, product->type, launches, bytes))
         return NULL;
-    fi__value x = fi__before_dynamic_rounding(r->g, a, origin);
+    fi__value x = fi__before_rounding(r->g, a, origin);
     return x ? fi__cast(r->g, x, product->type) : NULL;
 }
 

@@ -89,6 +89,19 @@ static fi__value fi__scaled_before_view(fi__graph *g, fi__value x) {
     return fi__same_view_of(g, view, fi__binary(g, x->as.op, view->inputs[0], factor));
 }
 
+/* A piece that others read in its own levels takes a launch to get these. So with several, as in a
+   dense block, the whole is better quantized at once. */
+static bool fi__moves_into_pieces(const fi__quantizer *q, fi__value concat) {
+    int launches = 0;
+    bool are_all_same = true;
+    for (int i = 0; i < concat->input_count; i++) {
+        fi__value piece = concat->inputs[i];
+        launches += fi__decodes_levels(piece) && !fi__has_one_use(q->r, piece);
+        are_all_same &= fi__undoes(q, piece);
+    }
+    return launches <= 1 || are_all_same;
+}
+
 static fi__value fi__quantize_early(const fi__quantizer *q, fi__value x, int moves);
 
 /* NULL unless it is a known number. */
@@ -135,7 +148,8 @@ static fi__value fi__quantize_early(const fi__quantizer *q, fi__value x, int mov
         fi__is_view(x)
             ? (fi__drops_nothing(x) && !fi__may_merge_heads(x)) || fi__undoes(q, fi__view_base(x))
             : is_private && (fill || (q->keeps_order && fi__is_max_pool(x)) ||
-                             (x->primitive == FI__CONCAT && moves <= FI__MOST_MOVES / 2));
+                             (x->primitive == FI__CONCAT && moves <= FI__MOST_MOVES / 2 &&
+                              fi__moves_into_pieces(q, x)));
     return picks ? fi__pick_levels(q, x, fill, moves)
                  : fi__quantize(g, x, q->scale, q->zero, q->type);
 }

@@ -79,8 +79,8 @@ static fi__value fi__unrounded_product(fi__rewriter *r, fi__scaled_product *p, f
     if (p->bias || fi__must_be_exact(r->schedule, p->product)) return NULL;
     for (int swaps = 0; swaps < 2; swaps++) {
         a.scale = swaps ? p->right : p->left, b.scale = swaps ? p->left : p->right;
-        fi__value inputs[] = {fi__before_dynamic_rounding(r->g, &a, &p->origin), NULL};
-        inputs[1] = inputs[0] ? fi__before_dynamic_rounding(r->g, &b, &p->origin) : NULL;
+        fi__value inputs[] = {fi__before_rounding(r->g, &a, &p->origin), NULL};
+        inputs[1] = inputs[0] ? fi__before_rounding(r->g, &b, &p->origin) : NULL;
         if (inputs[1]) return fi__retyped_clone(r->g, p->product, inputs, FI_F32);
     }
     return NULL;
@@ -93,7 +93,7 @@ static fi__value fi__product_by_weight(fi__graph *g, const fi__scaled_product *p
     a.scale = fi__reshape_to(g, p->left, 0, NULL);
     b.scale =
         fi__along(g, p->right, p->product->primitive == FI__CONV ? 0 : 2, fi__rank(p->product));
-    if (p->bias && !fi__before_dynamic_rounding(g, &a, &rounding)) return NULL;
+    if (p->bias && (p->left->is_constant || !fi__before_rounding(g, &a, &rounding))) return NULL;
     fi__value inputs[] = {fi__real_operand(g, &a), NULL};
     inputs[1] = fi__real_operand(g, &b);
     return fi__retyped_clone(g, p->product, inputs, FI_F32);

@@ -5,7 +5,7 @@ import pytest
 from contrib_models import Contrib
 from harness import assert_close, assert_l2, oracle, relative_l2, serialized
 from held_state import outcomes_of
-from quantized_models import IN_BYTES, convolutional, encoder, quantized
+from quantized_models import IN_BYTES, convolutional, dense_block, encoder, quantized
 from rewritten import after_passes
 
 f32 = np.float32
@@ -57,6 +57,24 @@ def test_rounding_stays_where_the_scale_is_another(cpu, tmp_path, has_bias):
     assert_close(after_passes(cpu, m, oracle(m), tmp_path, "90"), oracle(m), atol=1e-3)
 
 
+@pytest.mark.parametrize(("step", "is_rounded"), [(0.03, False), (0.015, True)])
+def test_a_concatenation_is_rounded_again_if_it_may_saturate(cpu, tmp_path, step, is_rounded):
+    m = Contrib()
+
+    def rounded(x, scale):
+        parameters = f32(scale), np.int8(3)
+        return m.node("DequantizeLinear", m.node("QuantizeLinear", x, *parameters), *parameters)
+
+    pieces = m.output(*(rounded(m.input(m.noise(5, 16)), scale) for scale in (0.01, 0.02)))
+    w = m.integers(-60, 60, 32, 8, dtype=np.int8)
+    x = rounded(m.node("Concat", *pieces, axis=1), step)
+    y = m.output(m.node("MatMul", x, m.node("DequantizeLinear", w, f32(1))))
+    expected = oracle(m)
+    if not is_rounded:
+        expected[y] = np.hstack([expected[piece] for piece in pieces]) @ f32(w)
+    assert_close(after_passes(cpu, m, expected, tmp_path, "90"), expected, atol=1e-3)
+
+
 def test_rounding_stays_where_it_may_saturate(cpu, tmp_path):
     m = Contrib()
     parameters = m.input(f32(0.002)), m.input(np.uint8(99))
@@ -78,10 +96,12 @@ def test_a_large_product_takes_bytes(cpu, shape, outputs):
         (encoder, "dynamic_attention"),
         (convolutional, "dynamic"),
         (convolutional, "qdq_unsigned"),
+        (dense_block, "qdq"),
+        (dense_block, "qoperator"),
     ],
 )
 def test_small_networks_take_no_more_launches_than_in_floats(cpu, tmp_path, network, form):
-    model = network(128, 16)
+    model = network(64, 16)
     path, plain = quantized(model, form, tmp_path), cpu.inspect(model, "--fp16")
     assert len(cpu.inspect(path, "--fp16", inputs=model.feeds)) <= len(plain)
     assert len(cpu.inspect(path, "--fp16", IN_BYTES, inputs=model.feeds)) > len(plain)

@@ -8,7 +8,7 @@ import pytest
 from contrib_models import SEEDS, Contrib
 from harness import CODES, Model, assert_close, assert_l2, oracle, relative_l2, serialized, stage
 from many_shapes import assert_right_in_a_row, feeds_at, varying
-from quantized_models import FORMS, IN_BYTES, convolutional, encoder, quantized
+from quantized_models import FORMS, IN_BYTES, convolutional, dense_block, encoder, quantized
 from rewritten import ROUTES, after_passes
 
 E4M3FN, _, E5M2, _, UINT4, INT4, E2M1 = CODES
@@ -114,7 +114,9 @@ def test_fp8_products(gpu, route):
 # ---- Whole networks ----
 
 
-@pytest.mark.parametrize(("network", "form"), itertools.product([convolutional, encoder], FORMS))
+@pytest.mark.parametrize(
+    ("network", "form"), [*itertools.product([convolutional, encoder], FORMS), (dense_block, "qdq")]
+)
 def test_networks_are_as_close_to_floats_as_onnx_runtimes(cpu, tmp_path, network, form):
     model = network()
     path, [(name, truth)] = quantized(model, form, tmp_path), oracle(model).items()

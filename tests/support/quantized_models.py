@@ -42,6 +42,18 @@ def convolutional(channels: int = 16, pixels: int = 16) -> Network:
     return m
 
 
+def dense_block(channels: int = 32, pixels: int = 8) -> Network:
+    """Each layer reads all before it, and is louder than those."""
+    m = Network()
+    pieces = [m.conv(m.input(m.noise(1, channels, pixels, pixels)), channels, channels)]
+    for count in range(1, 5):
+        x = m.node("Concat", *pieces, axis=1) if count > 1 else pieces[0]
+        y = m.node("LeakyRelu", m.conv(x, count * channels, channels, 3))
+        pieces.append(m.node("Mul", y, np.float32(2)))
+    m.output(pieces[-1])
+    return m
+
+
 def encoder(width: int = 32, tokens: int = 8, layers: int = 1) -> Network:
     """BERT's layers, as PyTorch exports them."""
     m = Network()
