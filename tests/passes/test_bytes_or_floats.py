@@ -103,7 +103,7 @@ def test_a_large_product_takes_bytes(cpu, shape, outputs):
 def test_small_networks_take_no_more_launches_than_in_floats(cpu, tmp_path, network, form):
     model = network(64, 16)
     path, plain = quantized(model, form, tmp_path), cpu.inspect(model, "--fp16")
-    assert len(cpu.inspect(path, "--fp16", inputs=model.feeds)) <= len(plain)
+    assert len(cpu.inspect(path, "--fp16", "--tactic=packed", inputs=model.feeds)) <= len(plain)
     assert len(cpu.inspect(path, "--fp16", IN_BYTES, inputs=model.feeds)) > len(plain)
 
 
