@@ -139,9 +139,9 @@ typedef struct fi__packed_rule {
 } fi__packed_rule;
 
 enum {
-    FI__PACKED_CODES,    /* uint8 [outputs, bytes of a row]: unsigned, the first in the low bits */
+    FI__PACKED_CODES,    /* uint8 [outputs, bytes of a row], the first in the low bits; or int8 */
     FI__PACKED_SCALES,   /* [outputs, blocks], of the result's type */
-    FI__PACKED_ZEROS,    /* the same, or uint8 */
+    FI__PACKED_ZEROS,    /* the same, or of the codes' type */
     FI__PACKED_CODEBOOK, /* [2 to the power of bits], of the result's type; may be left out */
     FI__PACKED_INPUTS
 };

@@ -130,7 +130,7 @@ fi__launches fi__lower(fi__lowering *l) {
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     fi__find_states(l);
     fi__place_extremes(l);
-    fi__store_tables(l);
+    fi__store_shared_weights(l);
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);
         l->job->step = first ? first->step + 1 : 0;

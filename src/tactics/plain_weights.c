@@ -63,7 +63,7 @@ static void fi__store_byte_codes(fi__lowering *l, fi__value anchor) {
     fi__set_memref(&l->memrefs, codes, &plain);
 }
 
-void fi__store_tables(fi__lowering *l) {
+void fi__store_shared_weights(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     for (int id = 0; id < s->node_count; id++)
         if (s->uses[id] && s->graph->nodes.items[id]->primitive == FI__GATHER)

@@ -199,8 +199,9 @@ FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type t
 /* ---- plain_weights.c. Tactics read a weight in the plain form: [outputs, depth], in the
    type in which it is multiplied. So a model holds it once, whatever its shapes. ---- */
 
-/* Gives that form to the constants that gathers pick from, for all that read them. */
-FI__LIB void fi__store_tables(fi__lowering *l);
+/* Gives that form to the constants that gathers pick from, and to packed bytes, for all that read
+   them. */
+FI__LIB void fi__store_shared_weights(fi__lowering *l);
 /* A convolution's filter as the right operand of a matmul: [1, taps and channels, outputs]. Zeros
    bring each tap to `channels`. */
 FI__LIB fi__value fi__filter_as_matrix(fi__graph *g, fi__value filter, fi__size channels);
