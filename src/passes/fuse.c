@@ -124,8 +124,7 @@ static fi__value fi__operand_to_store(const fi__fuser *f, fi__value work, fi__va
                        placements[operand->id].type != placements[base->id].type;
     /* A tactic would have to copy it, which the kernel that computes the base may do on its way. */
     bool is_scrambled = operand == work->inputs[0] && fi__is_matrix_work(work) &&
-                        f->facts[base->id].is_epilogue && f->s->uses[base->id] == 1 &&
-                        fi__scrambles(f->s, operand);
+                        f->facts[base->id].is_epilogue && fi__scrambles(f->s, operand);
     return is_stored_anyway && !is_narrower && !is_scrambled ? base : operand;
 }
 

@@ -89,6 +89,7 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
         fi__attach_prologues(&s);
         fi__merge_short_maps(&s);
     } else {
+        fi__hoist_constants(&s);
         fi__attach_reorders(&s);
     }
     if (s.graph->primitives >> FI__EXTREMES & 1) fi__attach_extremes(&s);

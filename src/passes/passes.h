@@ -69,9 +69,10 @@ typedef struct fi__group {
     bool mixes_shapes;           /* it is short maps side by side */
     fi__value extremes; /* of one of its stores, which its kernel finds on the way; or NULL */
     fi__values scalars; /* that all threads of a map or a reduction compute, and the first stores */
-    /* A result of the anchor that is not stored, and views of it in another order. The stores are
-       then in step with those. Or NULL. */
+    /* A result of the anchor, and views of it in another order, or NULL. The first few stores are
+       in step with those. */
     fi__value unordered, reordered;
+    int reordered_stores;
 } fi__group;
 
 /* Maps that are all that reads a product's only result. They take the two halves of its rows
@@ -171,6 +172,7 @@ FI__LIB void fi__choose_layout(fi__schedule *s);
 FI__LIB bool fi__scrambles(const fi__schedule *s, fi__value view);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
+FI__LIB void fi__hoist_constants(fi__schedule *s);
 FI__LIB void fi__attach_reorders(fi__schedule *s);
 FI__LIB void fi__attach_gates(fi__schedule *s);
 FI__LIB void fi__attach_prologues(fi__schedule *s);

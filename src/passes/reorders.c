@@ -6,38 +6,58 @@
 /* With a shorter run, stores would not fill a sector. */
 enum { FI__SHORTEST_REORDERED_RUN = 16 };
 
-/* What one group of maps does with a node. */
+/* What some maps do with a node. */
 typedef struct fi__reading {
-    const fi__group *group; /* the rest holds only for this one */
+    int search; /* the rest holds only for this one */
     int reads;
     fi__value reader;
-    bool follows; /* from the reordered value */
+    bool is_result; /* of the maps */
+    bool follows;   /* from the reordered value */
 } fi__reading;
 
 typedef struct fi__reorder_search {
     fi__schedule *s;
-    fi__group **producers; /* by node id, as is the next */
+    int *producers; /* by node id, 1 + the number of its group; as is the next */
     fi__reading *readings;
-    const fi__group *maps;
+    int number;
+    fi__group maps;
     fi__values computed, loaded; /* by those; inputs first */
 } fi__reorder_search;
 
-/* A group's size bounds the depth. */
-static void fi__visit_member(fi__reorder_search *search, fi__value node) {
-    fi__job *job = search->s->graph->job;
-    const fi__reading fresh = {search->maps, 0, NULL, false};
-    if (search->readings[node->id].group == search->maps) return;
+static fi__reading *fi__start_reading(fi__reorder_search *search, fi__value node) {
+    const fi__reading fresh = {search->number, 0, NULL, false, false};
     search->readings[node->id] = fresh;
-    if (node->is_stored && search->producers[node->id] != search->maps) {
-        FI__PUSH(job, search->loaded, node);
-        return;
-    }
+    return &search->readings[node->id];
+}
+
+/* False if it needs an anchor, or what is not stored yet. A group's size bounds the depth. */
+static bool fi__visit_inputs(fi__reorder_search *search, fi__value node) {
+    fi__job *job = search->s->graph->job;
     for (int i = 0; i < node->input_count; i++) {
-        fi__visit_member(search, node->inputs[i]);
-        search->readings[node->inputs[i]->id].reads++;
-        search->readings[node->inputs[i]->id].reader = node;
+        fi__value input = node->inputs[i];
+        fi__reading *reading = &search->readings[input->id];
+        if (reading->search != search->number) {
+            fi__start_reading(search, input);
+            if (input->is_stored) FI__PUSH(job, search->loaded, input);
+            if (input->is_stored ? !search->producers[input->id] : !fi__visit_inputs(search, input))
+                return false;
+        }
+        reading->reads++;
+        reading->reader = node;
     }
     FI__PUSH(job, search->computed, node);
+    return !fi__is_anchor(node);
+}
+
+static bool fi__visit_maps(fi__reorder_search *search) {
+    search->number++;
+    search->computed.count = search->loaded.count = 0;
+    for (int i = search->maps.stores.count - 1; i >= 0; i--) {
+        fi__value stored = search->maps.stores.items[i];
+        fi__start_reading(search, stored)->is_result = true;
+        if (!fi__visit_inputs(search, stored)) return false;
+    }
+    return true;
 }
 
 /* Whether it is a reshape, or a transposition that may crop. */
@@ -75,7 +95,8 @@ static fi__value fi__last_reordering(const fi__reorder_search *search, fi__value
     const fi__schedule *s = search->s;
     fi__value x = source;
     bool is_moved = false;
-    while (axis >= 0 && s->uses[x->id] == 1 && (x == source || !x->is_stored) &&
+    while (axis >= 0 && search->readings[x->id].reads == 1 &&
+           (x == source || (!x->is_stored && s->uses[x->id] == 1)) &&
            fi__is_reordering(search->readings[x->id].reader)) {
         fi__value view = search->readings[x->id].reader;
         is_moved |= view->primitive == FI__VIEW;
@@ -83,7 +104,7 @@ static fi__value fi__last_reordering(const fi__reorder_search *search, fi__value
         x = view;
     }
     if (axis < 0 || !is_moved) return NULL;
-    FI__EACH (fi__value, stored, search->maps->stores)
+    FI__EACH (fi__value, stored, search->maps.stores)
         if (fi__axis_of_vectors(x, axis, *stored, false) != s->placements[(*stored)->id].inner)
             return NULL;
     return x;
@@ -100,19 +121,17 @@ static bool fi__is_followed_in_step(fi__reorder_search *search, fi__value x) {
             if (!fi__reads_in_step(node, node->inputs[i])) return false;
             own->follows = true;
         }
-        if (own->follows && !node->is_stored && own->reads != search->s->uses[node->id])
+        if (own->follows && !own->is_result && own->reads != search->s->uses[node->id])
             return false;
     }
     return true;
 }
 
-/* The axis of its one result along which the lanes of its kernel lie, or -1 if it does not suit. A
-   batch of products is fast only in cuBLASLt, which takes no such epilogue. */
-static int fi__axis_of_lanes(const fi__schedule *s, const fi__group *group) {
-    fi__value anchor = group->anchor, result = group->stores.items[0];
-    const fi__placement *placement = &s->placements[result->id];
-    if (!anchor || !fi__is_anchor(anchor) || group->stores.count > 1 || group->reordered ||
-        result->is_weight || placement->slot >= 0 || placement->parent ||
+/* The axis of `result` along which the lanes of its group's kernel lie, or -1 if that does not
+   suit. A batch of products is fast only in cuBLASLt, which takes no such epilogue. */
+static int fi__axis_of_lanes(const fi__schedule *s, const fi__group *group, fi__value result) {
+    fi__value anchor = group->anchor;
+    if (!anchor || !fi__is_anchor(anchor) || group->reordered || result->is_weight ||
         (anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0)))
         return -1;
     fi__value walked = anchor->primitive == FI__REDUCE ? anchor->inputs[0] : anchor;
@@ -123,42 +142,80 @@ static int fi__axis_of_lanes(const fi__schedule *s, const fi__group *group) {
     return fi__is_long_run(walked, axis) ? fi__axis_of_vectors(walked, axis, result, false) : -1;
 }
 
-/* Nothing else reads the producer's result, so it can run as late as the maps would. */
-static bool fi__absorb_producer(fi__reorder_search *search, fi__group *maps, fi__value source) {
-    fi__group *producer = search->producers[source->id];
-    if (!producer || producer->size + maps->size > FI__LARGEST_GROUP) return false;
-    fi__value x = fi__last_reordering(search, source, fi__axis_of_lanes(search->s, producer));
-    if (!x || !fi__is_followed_in_step(search, x)) return false;
-    source->is_stored = false;
-    maps->anchor = producer->anchor;
-    maps->reductions = producer->reductions;
-    maps->size += producer->size;
-    maps->origin = fi__join_origins(search->s->graph->job, producer->origin, maps->origin);
-    maps->unordered = source;
-    maps->reordered = x;
-    producer->stores.count = 0;
+static void fi__append_group(fi__reorder_search *search, fi__group group) {
+    FI__PUSH(search->s->graph->job, search->s->groups, group);
+    FI__EACH (fi__value, stored, group.stores)
+        search->producers[(*stored)->id] = search->s->groups.count;
+}
+
+static bool fi__is_loaded_last(const fi__reorder_search *search, fi__value source) {
+    FI__EACH (fi__value, other, search->loaded)
+        if (*other != source && search->producers[(*other)->id] >= search->producers[source->id])
+            return false;
     return true;
 }
 
-static bool fi__is_only_maps(const fi__schedule *s, const fi__group *group) {
-    fi__value last = group->stores.items[0];
-    return !group->anchor && !last->is_weight && !s->placements[last->id].is_joined;
+/* The maps join the group that computes `source`. If that is for them alone, it runs as late as
+   they would. Otherwise they must be ready to run as early as it does. */
+static bool fi__join_producer(fi__reorder_search *search, fi__value source) {
+    fi__schedule *s = search->s;
+    fi__group *producer = &s->groups.items[search->producers[source->id] - 1], both = *producer;
+    bool is_private = s->uses[source->id] == 1 && !s->placements[source->id].parent;
+    bool can_wait = is_private && both.stores.count == 1;
+    both.size += search->computed.count;
+    if (both.size > FI__LARGEST_GROUP || !(can_wait || fi__is_loaded_last(search, source)))
+        return false;
+    both.reordered = fi__last_reordering(search, source, fi__axis_of_lanes(s, producer, source));
+    if (!both.reordered || !fi__is_followed_in_step(search, both.reordered)) return false;
+    both.unordered = source;
+    both.boundary = search->maps.boundary;
+    both.reordered_stores = search->maps.stores.count;
+    memset(&both.stores, 0, sizeof both.stores);
+    FI__EACH (fi__value, stored, search->maps.stores) FI__PUSH(s->graph->job, both.stores, *stored);
+    source->is_stored = !is_private;
+    FI__EACH (fi__value, stored, producer->stores)
+        if ((*stored)->is_stored) FI__PUSH(s->graph->job, both.stores, *stored);
+    FI__EACH (fi__value, stored, both.stores)
+        search->producers[(*stored)->id] = search->producers[source->id];
+    *producer = both;
+    if (!can_wait) return true;
+    producer->stores.count = 0;
+    fi__append_group(search, both);
+    return true;
+}
+
+/* Returns whether another group now computes these results of maps. */
+static bool fi__pass_maps_back(fi__reorder_search *search, fi__value *results, int count,
+                               const char *boundary) {
+    if ((*results)->is_weight || search->s->placements[(*results)->id].is_joined) return false;
+    search->maps.stores.items = results;
+    search->maps.stores.count = count;
+    search->maps.boundary = boundary;
+    if (!fi__visit_maps(search)) return false;
+    FI__EACH (fi__value, source, search->loaded)
+        if (fi__join_producer(search, *source)) return true;
+    return false;
 }
 
 void fi__attach_reorders(fi__schedule *s) {
     fi__job *job = s->graph->job;
     fi__reorder_search search = FI__ZERO;
     search.s = s;
-    search.producers = FI__NEW(job, fi__group *, s->graph->nodes.count);
+    search.producers = FI__NEW(job, int, s->graph->nodes.count);
     search.readings = FI__NEW(job, fi__reading, s->graph->nodes.count);
-    FI__EACH (fi__group, group, s->groups) {
-        FI__EACH (fi__value, stored, group->stores) search.producers[(*stored)->id] = group;
-        if (!fi__is_only_maps(s, group)) continue;
-        search.maps = group;
-        search.computed.count = search.loaded.count = 0;
-        FI__EACH (fi__value, stored, group->stores) fi__visit_member(&search, *stored);
-        FI__EACH (fi__value, source, search.loaded)
-            if (fi__absorb_producer(&search, group, *source)) break;
+    int count = s->groups.count;
+    fi__group *given = FI__COPY(job, &job->scratch, fi__group, s->groups.items, count);
+    s->groups.count = 0;
+    for (fi__group *group = given; group < given + count; group++) {
+        fi__values *stores = &group->stores;
+        if (!group->anchor &&
+            fi__pass_maps_back(&search, stores->items, stores->count, group->boundary))
+            continue;
+        /* A norm's first result may be the sum that it reads. */
+        if (group->reductions.count && stores->count > 1 &&
+            fi__pass_maps_back(&search, &stores->items[stores->count - 1], 1, "a norm reads it"))
+            stores->count--;
+        fi__append_group(&search, *group);
     }
     fi__drop_emptied_groups(s);
 }

@@ -104,9 +104,9 @@ static fi__coordinates fi__reordered_place(fi__program *p, fi__value source,
 }
 
 static void fi__store_in_step(fi__lowering *l, fi__program *p, const fi__group *group,
-                              const fi__shape *shape, const fi__coordinates *place,
-                              fi__expr is_inside) {
-    FI__EACH (fi__value, stored, group->stores) {
+                              fi__values stores, const fi__shape *shape,
+                              const fi__coordinates *place, fi__expr is_inside) {
+    FI__EACH (fi__value, stored, stores) {
         if (!fi__guard_equal(fi__count(*stored), fi__elements(shape))) continue;
         fi__coordinates own = fi__reshape_place(p, place, shape, &(*stored)->shape);
         fi__expr element = fi__evaluate(p, *stored, &own, is_inside);
@@ -118,15 +118,16 @@ static void fi__store_in_step(fi__lowering *l, fi__program *p, const fi__group *
 
 void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
                      const fi__shape *shape, const fi__coordinates *place, fi__expr is_inside) {
+    fi__values plain = group->stores, reordered = group->stores;
+    reordered.count = group->reordered_stores;
+    plain.items += reordered.count, plain.count -= reordered.count;
+    fi__store_in_step(l, p, group, plain, shape, place, is_inside);
     fi__value source = group->unordered, x = group->reordered;
-    if (!source) {
-        fi__store_in_step(l, p, group, shape, place, is_inside);
-    } else if (fi__surely_equal(fi__count(source), fi__elements(shape))) {
-        fi__coordinates from = fi__reshape_place(p, place, shape, &source->shape);
-        fi__bind_anchor(p, x, fi__evaluate(p, source, &from, is_inside));
-        fi__coordinates to = fi__reordered_place(p, source, &from, x);
-        fi__store_in_step(l, p, group, &x->shape, &to, is_inside);
-    }
+    if (!source || !fi__surely_equal(fi__count(source), fi__elements(shape))) return;
+    fi__coordinates from = fi__reshape_place(p, place, shape, &source->shape);
+    fi__bind_anchor(p, x, fi__evaluate(p, source, &from, is_inside));
+    fi__coordinates to = fi__reordered_place(p, source, &from, x);
+    fi__store_in_step(l, p, group, reordered, &x->shape, &to, is_inside);
 }
 
 void fi__store_scalars(fi__lowering *l, fi__kernel_desc *desc, const fi__group *group,
