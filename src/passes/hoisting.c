@@ -37,6 +37,13 @@ static bool fi__follows_from_weights(const fi__schedule *s, const fi__group **re
     return true;
 }
 
+/* With what it is computed from, since a lowering may store that on the way. */
+static void fi__make_weight(fi__value node) {
+    if (node->is_weight) return;
+    node->is_weight = true;
+    for (int i = 0; i < node->input_count; i++) fi__make_weight(node->inputs[i]);
+}
+
 void fi__hoist_constants(fi__schedule *s) {
     if (!fi__has_one_shape(s->script)) return;
     const fi__group **ready = FI__NEW(s->graph->job, const fi__group *, s->graph->nodes.count);
@@ -45,6 +52,6 @@ void fi__hoist_constants(fi__schedule *s) {
         while (left && fi__follows_from_weights(s, ready, group, group->stores.items[left - 1]))
             left--;
         if (left) continue;
-        FI__EACH (fi__value, stored, group->stores) (*stored)->is_weight = true;
+        FI__EACH (fi__value, stored, group->stores) fi__make_weight(*stored);
     }
 }
