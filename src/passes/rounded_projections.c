@@ -1,6 +1,6 @@
 /* A quantized file rounds attention's queries, keys and values, each to levels of its own. They
    still merge into one product, whose epilogue takes its scales and zero points by column. */
-#include "passes/quantization.h"
+#include "passes/attention.h"
 
 enum { FI__MOST_SIBLINGS = FI__VALUES + 1 };
 
@@ -12,6 +12,7 @@ typedef struct fi__rounded_projection {
     fi__value steps[FI__MOST_MOVES];
     int step_count;
     fi__value rounding; /* the step that was taken last, if that is a round trip */
+    bool is_rounded;    /* by any step */
     const fi__origin *origin;
 } fi__rounded_projection;
 
@@ -57,18 +58,17 @@ static bool fi__match_rounded_projection(const fi__rewriter *r, fi__value x,
                                          fi__rounded_projection *p) {
     for (int moves = 0; fi__is_view(x); x = x->inputs[0])
         if (!fi__has_one_use(r, x) || moves++ > FI__MOST_MOVES) return false;
-    bool rounds = false;
     for (p->result = x; x && fi__has_one_use(r, x) && x->partition == r->g->partition;) {
         p->origin = fi__join_origins(r->g->job, p->origin, x->origin);
         if (fi__applies_weight(x)) {
             p->matmul = x;
-            return rounds && x->type != FI_F64 && fi__is_fixed(fi__dim(x, 2)) &&
+            return x->type != FI_F64 && fi__is_fixed(fi__dim(x, 2)) &&
                    fi__is_whole_vectors(fi__dim(x, 2)) && fi__steps_go_by_column(p);
         }
         if (p->step_count == FI__MOST_MOVES) break;
         if (x->primitive != FI__RESHAPE) p->steps[p->step_count++] = x;
         if (fi__is_round_trip(x)) {
-            rounds = true;
+            p->is_rounded = true;
             p->origin = fi__join_origins(r->g->job, p->origin, x->inputs[0]->origin);
         }
         x = x->primitive == FI__RESHAPE ? x->inputs[0] : fi__before_step(r, x);
@@ -81,7 +81,8 @@ static void fi__gather_projections(const fi__rewriter *r, fi__value attention,
                                    fi__projection_merger *m) {
     const int operands[FI__MOST_SIBLINGS] = {FI__QUERIES, FI__KEYS, FI__VALUES};
     fi__rounded_projection keys = FI__ZERO;
-    if (!fi__match_rounded_projection(r, attention->inputs[FI__KEYS], &keys)) return;
+    if (!fi__match_rounded_projection(r, attention->inputs[FI__KEYS], &keys) || !keys.is_rounded)
+        return;
     for (int i = 0; i < FI__MOST_SIBLINGS; i++) {
         fi__rounded_projection p = FI__ZERO;
         p.operand = operands[i];
@@ -146,26 +147,33 @@ static fi__value fi__merge_arithmetic(fi__projection_merger *m, fi__value x, fi_
                                     : fi__by_member(m, x->type, factors));
 }
 
-/* A member that has just been rounded loses nothing by the same again. NULL if one has not, or if
-   their levels differ in more than signedness. */
+/* A member that has just been rounded loses nothing by the same again, and any other is left as it
+   is. NULL if their levels differ in more than signedness. */
 static fi__value fi__merge_roundings(fi__projection_merger *m, fi__value x) {
     double scales[FI__MOST_SIBLINGS] = {0}, zeros[FI__MOST_SIBLINGS] = {0};
+    double rounds[FI__MOST_SIBLINGS] = {0};
     fi_type type = FI_NO_TYPE;
+    bool round_all = true;
     for (int i = 0; i < m->count; i++) {
         fi__pop_step(&m->members[i], FI__DEQUANTIZE);
         fi__value step = m->members[i].rounding;
-        if (!step) return NULL;
+        scales[i] = fi__known_input(step, FI__SCALE, 1);
+        rounds[i] = step != NULL;
+        round_all &= step != NULL;
+        if (!step) continue;
         fi_type own = step->inputs[0]->type;
-        if (!i) type = own;
+        if (!type) type = own;
         if (fi_type_size(own) > 1 ||
             (own != type && !(fi__is_byte_integer(own) && fi__is_byte_integer(type))))
             return NULL;
-        scales[i] = fi__known_input(step, FI__SCALE, 1);
         zeros[i] = fi__known_input(step, FI__ZERO_POINT, 0) + fi__grid_of(type)->lowest -
                    fi__grid_of(own)->lowest;
     }
     fi__value scale = fi__by_member(m, x->type, scales), zero = fi__by_member(m, x->type, zeros);
-    return fi__dequantize(m->g, fi__quantize(m->g, x, scale, zero, type), scale, zero, x->type);
+    fi__value y =
+        fi__dequantize(m->g, fi__quantize(m->g, x, scale, zero, type), scale, zero, x->type);
+    if (round_all) return y;
+    return fi__where(m->g, fi__cast(m->g, fi__by_member(m, x->type, rounds), FI_BOOL), y, x);
 }
 
 /* The step to take next. A rounding waits until it is that of all. NULL at the end. */
@@ -197,8 +205,7 @@ static fi__value fi__same_views_of(fi__graph *g, fi__value view, fi__value base,
     return fi__same_view_of(g, view, x);
 }
 
-fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
-    if (node->primitive != FI__ATTENTION) return node;
+static fi__value fi__merge_for_attention(fi__rewriter *r, fi__value node) {
     fi__graph *g = r->g;
     fi__projection_merger m = FI__ZERO;
     m.g = g;
@@ -220,4 +227,50 @@ fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
     }
     g->origin = own;
     return merged ? fi__clone(g, node, inputs) : node;
+}
+
+/* ---- Where the file has one product for all three ---- */
+
+/* The slice that `x` rounds and moves, only moved; or NULL. Factors join `scale`, if given. */
+static fi__value fi__unrounded_slice(fi__graph *g, fi__value x, double *scale,
+                                     const fi__origin **origin, int moves) {
+    if (moves > FI__MOST_MOVES) return NULL;
+    if (x->primitive == FI__VIEW && fi__guess(fi__count(x)) < fi__guess(fi__count(x->inputs[0])))
+        return x;
+    double factor = 1;
+    fi__value before = fi__is_view(x)         ? x->inputs[0]
+                       : fi__is_round_trip(x) ? x->inputs[0]->inputs[0]
+                       : scale                ? fi__match_scaling(x, &factor)
+                                              : NULL;
+    fi__value slice = before ? fi__unrounded_slice(g, before, scale, origin, moves + 1) : NULL;
+    if (!slice) return NULL;
+    if (fi__is_view(x) && slice == before) return x;
+    if (scale) *scale *= factor;
+    *origin = fi__join_origins(g->job, *origin, x->origin);
+    if (fi__is_round_trip(x)) *origin = fi__join_origins(g->job, *origin, x->inputs[0]->origin);
+    return fi__is_view(x) ? fi__same_view_of(g, x, slice) : slice;
+}
+
+/* Rounding a slice would take a launch, so attention does without, as for its scores. */
+static fi__value fi__read_slices_unrounded(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    const fi__origin *origin = g->origin;
+    fi__value draft = fi__copy_node(g->job, &g->job->scratch, node);
+    fi__value *inputs =
+        FI__COPY(g->job, &g->job->scratch, fi__value, node->inputs, node->input_count);
+    bool changes = false;
+    g->origin = NULL;
+    for (int i = 0; i <= FI__VALUES && !fi__must_be_exact(r->schedule, node); i++) {
+        double *scale = i == FI__VALUES ? NULL : &draft->as.attention.scale;
+        fi__value slice = fi__unrounded_slice(g, inputs[i], scale, &origin, 0);
+        changes |= slice && slice != inputs[i];
+        if (slice) inputs[i] = slice;
+    }
+    g->origin = origin;
+    return changes ? fi__retyped_clone(g, draft, inputs, node->type) : node;
+}
+
+fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
+    if (node->primitive != FI__ATTENTION) return node;
+    return fi__merge_for_attention(r, fi__read_slices_unrounded(r, node));
 }

@@ -17,7 +17,7 @@ class RoundedAttention(Contrib):
         x = self.rounded(self.input(self.noise(1, TOKENS, DEPTH)))
         asking = self.rounded(self.input(self.noise(1, TOKENS, DEPTH))) if is_crossed else x
         q, k = self.heads(asking, WIDTH, [0, 2, 1, 3]), self.heads(x, WIDTH, [0, 2, 3, 1])
-        v = self.heads(x, self.pick(WIDTH, 24), [0, 2, 1, 3])
+        v = self.heads(x, self.pick(WIDTH, 24), [0, 2, 1, 3], rounds=seed % 3 > 0)
         self.output(self.node("MatMul", self.node("Softmax", self.node("MatMul", q, k)), v))
 
     def rounded(self, x: str) -> str:
@@ -27,14 +27,15 @@ class RoundedAttention(Contrib):
         stored = self.node("QuantizeLinear", x, scale, zero)
         return self.node("DequantizeLinear", stored, scale, zero)
 
-    def heads(self, x: str, width: int, order: list[int]) -> str:
+    def heads(self, x: str, width: int, order: list[int], rounds: bool = True) -> str:
+        rounded = self.rounded if rounds else str
         stored = self.integers(-12, 12, DEPTH, 2 * width).astype(np.int8)
         scales = f32(2.0 ** self.integers(-7, -6, 2 * width))
-        y = self.rounded(self.node("MatMul", x, self.node("DequantizeLinear", stored, scales)))
+        y = rounded(self.node("MatMul", x, self.node("DequantizeLinear", stored, scales)))
         if self.pick(0, 1, 1):
-            y = self.rounded(self.node("Add", f32(self.integers(-9, 9, 2 * width) / 32), y))
+            y = rounded(self.node("Add", f32(self.integers(-9, 9, 2 * width) / 32), y))
         y = self.node("Transpose", self.node("Reshape", y, [1, TOKENS, 2, width]), perm=order)
-        if self.pick(0, 1):
+        if rounds and self.pick(0, 1):
             y = self.rounded(self.node(self.pick("Mul", "Div"), y, f32(self.pick(0.5, 2))))
         return y
 
@@ -47,6 +48,28 @@ def test_on_the_reference(cpu, tmp_path, is_crossed, products):
         assert len(tactics) == products + 1 and tactics[-1].startswith("attention"), seed
         expected = oracle(model)
         assert_close(after_passes(cpu, model, expected, tmp_path, "90"), expected, 0, 1e-5)
+
+
+def sliced_attention(rounds: bool) -> Contrib:
+    m = Contrib()
+
+    def rounded(x):
+        parameters = f32(1 / 16), np.int8(3)
+        y = m.node("DequantizeLinear", m.node("QuantizeLinear", x, *parameters), *parameters)
+        return y if rounds else x
+
+    both = m.node("MatMul", m.input(m.noise(2, TOKENS, DEPTH)), m.noise(DEPTH, 3 * WIDTH) / 6)
+    q, k, v = map(rounded, m.node("Split", both, axis=2, num_outputs=3, outputs=3))
+    q, k = rounded(m.node("Mul", q, f32(0.25))), m.node("Transpose", k, perm=[0, 2, 1])
+    m.output(m.node("MatMul", m.node("Softmax", m.node("MatMul", q, k)), v))
+    return m
+
+
+def test_slices_of_one_product_are_rounded_only_in_the_exact_precision(cpu, tmp_path):
+    model, plain = sliced_attention(True), sliced_attention(False)
+    assert len(cpu.inspect(model)) == len(cpu.inspect(plain)) == 2
+    for card, expected in ((), oracle(model)), (["90"], oracle(plain)):
+        assert_close(after_passes(cpu, model, expected, tmp_path, *card), expected)
 
 
 @pytest.mark.parametrize("flags", [[], ["--fp16"]], ids=str)
