@@ -55,3 +55,14 @@ def test_packed_weights(nvrtc, cpu, architecture, tactic, rows, precision, form)
     m.packed("y", rows, 4096, 64, **form)
     m.outputs = [m.node("Add", "y", m.input(np.ones((rows, 64), np.float32)))]
     check_forced(nvrtc, cpu, m, tactic, architecture, precision)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tactic"),
+    [("sm_90a", "packed.wgmma.256x128"), ("sm_86", "packed.mma.128x128")],
+)
+def test_packed_filters(nvrtc, cpu, architecture, tactic):
+    m = Products()
+    m.packed_conv("y", (1, 100, 20, 20), 64, (3, 3), pads=[1] * 4)
+    m.outputs = [m.node("Add", "y", m.input(np.ones((1, 64, 20, 20), np.float32)))]
+    check_forced(nvrtc, cpu, m, tactic, architecture, "--fp16")

@@ -12,9 +12,10 @@ f32 = np.float32
 WINDOW = {"pads": [1, 1]}
 
 
-def dynamic(shape, outputs=64, has_bias=False, zero=np.int8(0), other_scale=None):
+def dynamic(shape, outputs=64, has_bias=False, zero=0, other_scale=None):
     """A matmul, or a convolution for three axes; and the same of floats."""
     m, plain, is_conv = Contrib(), Contrib(), len(shape) == 3
+    zero = np.uint8(zero) if zero else np.int8(0)
     x = m.noise(*(3 if isinstance(size, str) else size for size in shape))
     sizes = (outputs, shape[1], 3) if is_conv else (shape[1], outputs)
     w, bias = m.integers(0, 63, *sizes, dtype=zero.dtype), m.noise(outputs)
@@ -38,7 +39,7 @@ def reasons(launches) -> list[str]:
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [((5, 40), {}), ((2, 40, 9), {"has_bias": True, "zero": np.uint8(37)})],
+    [((5, 40), {}), ((2, 40, 9), {"has_bias": True, "zero": 37})],
     ids=["matmul", "convolution"],
 )
 def test_a_small_input_is_rounded_only_in_the_exact_precision(cpu, gpu, tmp_path, shape, options):

@@ -206,6 +206,15 @@ def weights_only(m: Contrib) -> Contrib:
     return m
 
 
+def filters_only(m: Contrib) -> Contrib:
+    x, channels = m.input(m.noise(1, 3, 9, 9)), [3, 32, 64, 256, 256]
+    for inputs, outputs in itertools.pairwise(channels):
+        stored = m.integers(-99, 99, outputs, inputs, 3, 3, dtype=np.int8)
+        x = m.node("Conv", x, m.node("DequantizeLinear", stored, m.noise(outputs), axis=0))
+    m.output(x)
+    return m
+
+
 def test_a_packed_weight_may_be_an_output(gpu):
     m = Contrib()
     stored, scales = m.integers(-8, 7, 3, 20).astype(INT4), m.noise(3, 3)
@@ -218,13 +227,16 @@ def test_quantized_weights_of_float_products(gpu):
     assert_l2(gpu.run(model), oracle(model), 2e-3)
 
 
-@pytest.mark.parametrize("form", ["qdq", "inputs_only", "dynamic", "weights_only", "lstm"])
+@pytest.mark.parametrize(
+    "form", ["qdq", "inputs_only", "dynamic", "weights_only", "filters", "lstm"]
+)
 def test_weights_held_are_no_more_than_the_files(idle, tmp_path, form):
     if form in FORMS:
         model = encoder(256)
         file = quantized(model, form, tmp_path)
     else:
-        model = file = quantized_lstm(np.int8, 256) if form == "lstm" else weights_only(Contrib())
+        makers = {"weights_only": weights_only, "filters": filters_only}
+        model = file = quantized_lstm(np.int8, 256) if form == "lstm" else makers[form](Contrib())
     summary = tmp_path / "summary.json"
     flags = "--noTuning", "--duration=0", "--warmUp=0", f"--exportSummary={summary}"
     process = idle.execute(idle.program, "bench", *stage(file, model.feeds, tmp_path), *flags)
