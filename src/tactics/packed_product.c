@@ -146,6 +146,15 @@ static double fi__packed_microseconds(const fi__card *card, fi__value anchor,
                 fi__streaming_microseconds(card, bytes) + 0.01 * cycles / card->cycles);
 }
 
+/* Beside so many sums, mma.sync has them only for the shortest way to decode and few windows, and
+ * none for Turing's copies. */
+static bool fi__leaves_registers(const fi__card *card, fi__value anchor, const fi__decoder *decoder,
+                                 const fi__packed_variant *v) {
+    if (v->uses_wgmma || v->rows * v->lanes <= 256) return true;
+    return fi__decodes_in_pairs(decoder) && card->features & FI__HAS_MMA &&
+           (anchor->primitive != FI__CONV || v->warps > 4);
+}
+
 static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choices *choices,
                                bool uses_wgmma) {
     static const fi__packed_variant variants[] = {
@@ -175,10 +184,7 @@ static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choi
     if ((!fi__is_half(t.decoder.type) && !allows_tf32) || !fi__has_mma_for(l->card, t.decoder.type))
         return;
     for (const fi__packed_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
-        /* Beside so many sums, mma.sync leaves registers only for the shortest way to decode, and
-           none for Turing's copies. */
-        bool is_lean = fi__decodes_in_pairs(&t.decoder) && l->card->features & FI__HAS_MMA;
-        if (!uses_wgmma && v->rows * v->lanes > 256 && !is_lean) continue;
+        if (!fi__leaves_registers(l->card, anchor, &t.decoder, v)) continue;
         if (v->uses_wgmma != uses_wgmma || !fi__fit_packed_tile(l->card, v, &t)) continue;
         fi__propose(l, choices, v->name, fi__packed_microseconds(l->card, anchor, &t),
                     fi__build_packed, v)

@@ -59,7 +59,7 @@ def test_packed_weights(nvrtc, cpu, architecture, tactic, rows, precision, form)
 
 @pytest.mark.parametrize(
     ("architecture", "tactic"),
-    [("sm_90a", "packed.wgmma.256x128"), ("sm_86", "packed.mma.128x128")],
+    [("sm_90a", "packed.wgmma.256x128"), ("sm_80", "packed.mma.128x256")],
 )
 def test_packed_filters(nvrtc, cpu, architecture, tactic):
     m = Products()
