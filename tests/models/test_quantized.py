@@ -29,7 +29,9 @@ def losses(runner, name, distance):
             run(file, inputs=inputs).values() for file in (model, FOLDER / name / "model.onnx")
         )
         assert coarse.shape == fine.shape
-        yield distance(coarse, fine)
+        # The results for padding would drown the rest.
+        is_real = inputs["attention_mask"] > 0 if "attention_mask" in inputs else ...
+        yield distance(coarse[is_real], fine[is_real])
 
 
 def spectral_distance(a, b):
