@@ -152,6 +152,16 @@ def test_rows_that_vary(gpu):
     assert_right_in_a_row(gpu, model, feeds, 4 * 2**-11, precision="fp16")
 
 
+def test_images_that_vary(gpu):
+    model = Products()
+    model.packed_conv("y", (1, 20, 5, 5), 24, (3, 3), auto_pad="SAME_UPPER", strides=[2, 1])
+    for axis, name in (0, "n"), (2, "h"), (3, "w"):
+        model.inputs[0].type.tensor_type.shape.dim[axis].dim_param = name
+    feeds = feeds_at(model, n=[2, 3, 4], h=[5, 8, 7], w=[7, 6, 5])
+    plans = assert_right_in_a_row(gpu, model, feeds, 4 * 2**-11, precision="fp16")
+    assert not plans.pins
+
+
 @pytest.mark.parametrize(
     ("architecture", "rows", "family"),
     [("sm_90", 1, "gemv"), ("sm_90", 512, "packed.wgmma"), ("sm_86", 40, "packed.mma")],
