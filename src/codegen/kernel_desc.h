@@ -45,7 +45,7 @@ typedef struct fi__kernel_desc {
        has the lanes of `program`, and its totals take no loop. */
     fi__program *prologue;
 
-    fi__expr operand; /* in float32 */
+    fi__expr operand; /* in float32; an epilogue may have one too, which `finish` hands back */
 
     int most_threads; /* reductions */
     fi__size steps;

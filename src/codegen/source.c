@@ -403,11 +403,12 @@ static void fi__put_epilogue(fi__writer *w) {
     fi__put(w,
             "template <bool RECOMPUTES>\n"
             "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
-            "const @ *total, Extremes &extremes) {\n",
-            fi__total_type(p));
+            "const @ *total, Extremes &extremes@) {\n",
+            fi__total_type(p), w->d->operand ? ", float *operand = nullptr" : "");
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
     fi__put_fallback(w, "RECOMPUTES");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
+    if (w->d->operand) fi__put(w, "    EACH_LANE(l) operand[l] = $;\n", w->d->operand);
     fi__put(w, "}\n\nDEVICE void publish(const Arguments &a, const Extremes &extremes) {\n");
     fi__close_function(w);
     fi__put(w, "\n#include \"@.cuh\"\n", w->d->name);
@@ -496,7 +497,7 @@ const char *fi__kernel_text(const fi__kernel_desc *d, const char *symbol) {
     fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
     if (d->prologue) fi__put_prologue(&w);
-    if (d->operand) fi__put_operand(&w);
+    if (d->skeleton == FI__OPERAND_SKELETON) fi__put_operand(&w);
     if (d->skeleton == FI__MAP_SKELETON) fi__put_map(&w);
     else if (d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(&w);
     else if (d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(&w);

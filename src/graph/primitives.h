@@ -149,6 +149,9 @@ enum {
 typedef struct fi__reduce_rule {
     fi__op op;     /* ADD, MUL, MIN or MAX */
     unsigned axes; /* one bit for each */
+    /* It is a moment of [images, channels, runs, pixels], and it does not matter which of a
+       channel's pixels each run has. */
+    int is_over_any_runs;
 } fi__reduce_rule;
 
 /* Running totals, each including its own element. */

@@ -5,7 +5,7 @@
 //
 // Settings: the types Element, FilterElement and Sum, FETCH_AHEAD, FETCH_EARLY, HAS_GROUPS,
 // FILLS_SLICES if the channels are a multiple of TILE_N, and IS_PADDED if the filter holds zeros
-// that would spread a NaN or an infinity.
+// that would spread a NaN or an infinity. With the macro FINDS_MOMENTS, no tile is ragged.
 #pragma once
 #include "common.cuh"
 
@@ -58,6 +58,39 @@ template <class Value> DEVICE void transpose_rows(Value value) {
     }
 }
 
+#if FINDS_MOMENTS
+
+// A thread's share of the sums and the summed squares of a warp's pixels, for one vector.
+struct Moments {
+    float *part; // the warp's: a row of sums, and a row of squares
+    float sums[2][LANES];
+
+    DEVICE void add(const float (&x)[LANES], bool is_first) {
+        EACH_LANE (l) {
+            sums[0][l] = is_first ? x[l] : sums[0][l] + x[l];
+            sums[1][l] = is_first ? x[l] * x[l] : sums[1][l] + x[l] * x[l];
+        }
+    }
+
+    // Eight threads, four apart, have the vector. Each ends up with the totals of one lane.
+    DEVICE void store(const Arguments &a, int vector) {
+        UNROLL for (int row = 0; row < 2; row++) {
+            float(&own)[LANES] = sums[row];
+            UNROLL for (int half = LANES / 2; half; half /= 2) {
+                const bool is_upper = threadIdx.x / 4 & half;
+                UNROLL for (int l = 0; l < half; l++) {
+                    const float low = own[l], high = own[l + half];
+                    own[l] = (is_upper ? high : low) +
+                             __shfl_xor_sync(~0u, is_upper ? low : high, 4 * half);
+                }
+            }
+            part[(row * a.vectors + vector) * LANES + threadIdx.x / 4 % LANES] = own[0];
+        }
+    }
+};
+
+#endif
+
 // A warp's sums: BLOCKS of 16 pixels by COLUMNS channels, as the tensor cores leave them.
 // `pixel_at(block, row)` gives the place of a row, 0 to 15, of a block. With one lane, the sums are
 // first exchanged so that the warp writes 32 neighbouring channels at once.
@@ -75,6 +108,9 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     Fetched fetched[TURNS];
     u32 nan_turns = 0; // a bit for each, modulo 32
     Extremes extremes = {};
+#if FINDS_MOMENTS
+    Moments moments;
+#endif
 
     DEVICE bool has_item(int turn) const {
         return (turn + 1) * PARTS <= ITEMS || part < ITEMS % PARTS;
@@ -115,7 +151,14 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     DEVICE void take_turn(int turn, const Sum (&total)[LANES]) {
         if (turn == 0) fetch_turns<EARLY, AHEAD>();
         if (IS_PADDED && has_nan(total)) nan_turns |= 1u << turn % 32;
+#if FINDS_MOMENTS
+        float stored[LANES];
+        finish<false>(a, place(turn), fetched[turn], total, extremes, stored);
+        moments.add(stored, turn % ROWS == 0);
+        if (turn % ROWS == ROWS - 1) moments.store(a, place(turn).vector);
+#else
         finish<false>(a, place(turn), fetched[turn], total, extremes);
+#endif
         UNROLL for (int later = 0; later < TURNS;
                     later++) if (later >= fetched_after(turn) && later < fetched_after(turn + 1))
             fetch(a, place(later), fetched[later]);

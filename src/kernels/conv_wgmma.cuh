@@ -307,6 +307,10 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Ar
         Epilogue<BLOCKS, TILE_N, decltype(pixel_at), SPLITS> epilogue{
             a, pixel_at, tile.slice * TILE_N / LANES, own_rank() % SPLITS};
         Sum sums[BLOCKS][TILE_N / 2] = {}; // or NVRTC before 12.9 serialises the products
+#if FINDS_MOMENTS
+        const int part = tile.first_pixel / (16 * BLOCKS) + 4 * group + warp % 4;
+        epilogue.moments.part = (float *)a.moments + i64(part) * (2 * LANES * a.vectors);
+#endif
         epilogue.start();
         multiplier.multiply(a, sums);
         if constexpr (SPLITS > 1) join_splits(epilogue, sums);

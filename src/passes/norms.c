@@ -107,6 +107,15 @@ typedef struct fi__moments {
     fi__value counts, means, squares;
 } fi__moments;
 
+static fi__value fi__sum_runs(fi__graph *g, fi__value x) {
+    if (fi__is_unit(x, 3)) return x;
+    fi__node draft = fi__draft(FI__REDUCE, x->type, &x->shape, &x, 1);
+    const fi__reduce_rule rule = {FI__ADD, 1 << 3, true};
+    draft.as.reduce = rule;
+    draft.shape.dims[3] = fi__fixed(1);
+    return fi__finish(g, &draft);
+}
+
 /* One pass, with each run measured from its own first pixel. That is one of its values, so the
    sums cannot cancel by much, however far the mean is from zero. */
 static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value image) {
@@ -129,10 +138,10 @@ static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value
         g->origin = origin;
         offsets = fi__where(g, is_real, offsets, fi__scalar(g, FI_F32, 0));
     }
-    fi__value sum = fi__reduce(g, FI__ADD, offsets, 1 << 3), mean = fi__div(g, sum, moments.counts);
+    fi__value sum = fi__sum_runs(g, offsets), mean = fi__div(g, sum, moments.counts);
     moments.means = fi__add(g, first, mean);
-    moments.squares = fi__sub(g, fi__reduce(g, FI__ADD, fi__mul(g, offsets, offsets), 1 << 3),
-                              fi__mul(g, mean, sum));
+    moments.squares =
+        fi__sub(g, fi__sum_runs(g, fi__mul(g, offsets, offsets)), fi__mul(g, mean, sum));
     return moments;
 }
 

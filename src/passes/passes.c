@@ -93,5 +93,6 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
         fi__attach_reorders(&s);
     }
     if (s.graph->primitives >> FI__EXTREMES & 1) fi__attach_extremes(&s);
+    if (card->features & FI__HAS_WGMMA && !fi__runs_in_steps(&s)) fi__attach_moments(&s);
     return s;
 }

@@ -66,7 +66,8 @@ typedef struct fi__group {
        is not in the schedule, since a tactic may run the two as one launch. Or NULL. */
     const struct fi__group *prologue;
     const struct fi__gate *gate; /* of a product, and not in the schedule either; or NULL */
-    bool mixes_shapes;           /* it is short maps side by side */
+    const struct fi__moment_sums *moments; /* of a convolution, and the same; or NULL */
+    bool mixes_shapes;                     /* it is short maps side by side */
     fi__value extremes; /* of one of its stores, which its kernel finds on the way; or NULL */
     fi__values scalars; /* that all threads of a map or a reduction compute, and the first stores */
     /* A result of the anchor, and views of it in another order, or NULL. The first few stores are
@@ -81,6 +82,17 @@ typedef struct fi__gate {
     fi__group maps;
     fi__value halves[2]; /* views of that result */
 } fi__gate;
+
+/* The first step of an image norm, and the store that it reads. */
+typedef struct fi__moment_sums {
+    fi__group sums;
+    fi__value image;
+} fi__moment_sums;
+
+/* What the first of its two reductions adds up. The second adds up their squares. */
+static inline fi__value fi__run_offsets(const fi__group *sums) {
+    return sums->reductions.items[1]->inputs[0];
+}
 
 typedef struct fi__stage {
     const char *pass;
@@ -174,6 +186,7 @@ FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
 FI__LIB void fi__hoist_constants(fi__schedule *s);
 FI__LIB void fi__attach_reorders(fi__schedule *s);
+FI__LIB void fi__attach_moments(fi__schedule *s);
 FI__LIB void fi__attach_gates(fi__schedule *s);
 FI__LIB void fi__attach_prologues(fi__schedule *s);
 FI__LIB void fi__merge_short_maps(fi__schedule *s);

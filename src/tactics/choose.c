@@ -95,6 +95,8 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
     if (group->prologue) key = fi__mix(key, fi__prologue_key(group, detail));
     if (group->gate) key = fi__mix(key, true);
+    if (group->moments)
+        key = fi__mix_extents(key, anchor, fi__run_offsets(&group->moments->sums), detail);
     if (fi__has_byte_operands(anchor)) key = fi__mix(key, anchor->inputs[1]->type);
     if (fi__packed_weight(anchor)) key = fi__mix_packing(key, fi__packed_weight(anchor));
     key = fi__mix_extents(key, anchor, anchor, detail);
@@ -161,6 +163,7 @@ static void fi__build_candidate(fi__lowering *l, const fi__group *group,
     }
     candidate->build(l, group, candidate);
     if (before) fi__table_remove(&l->memrefs.by_value, operand->key);
+    if (group->moments && !candidate->finds_moments) fi__lower_moments(l, group, NULL, 0);
     if (!group->gate) return;
     if (!candidate->runs_gate) {
         if (!fi__last_launch(l)->boundary) fi__last_launch(l)->boundary = group->boundary;

@@ -59,6 +59,10 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
         fi__set_memref(&l->memrefs, group->extremes, fi__destination(l, group->extremes));
     FI__EACH (fi__value, scalar, group->scalars)
         fi__set_memref(&l->memrefs, *scalar, fi__destination(l, *scalar));
+    for (int i = 0; group->moments && i < group->moments->sums.stores.count; i++) {
+        fi__value moment = group->moments->sums.stores.items[i];
+        fi__set_memref(&l->memrefs, moment, fi__destination(l, moment));
+    }
     if (group->gate) group = &group->gate->maps;
     FI__EACH (fi__value, stored, group->stores) {
         const fi__memref *memref = fi__destination(l, *stored);

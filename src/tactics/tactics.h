@@ -36,6 +36,7 @@ struct fi__candidate {
     bool runs_prologue;  /* which otherwise has a launch of its own first */
     bool runs_gate;      /* and the same, last */
     bool decodes_weight; /* the same, for one that is packed */
+    bool finds_moments;  /* and then also adds them up */
 };
 
 struct fi__choices {
@@ -86,7 +87,8 @@ static inline unsigned fi__usable_features(const fi__lowering *l) {
 static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
                                          double microseconds, fi__build *build,
                                          const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false, false};
+    fi__candidate candidate = {name,  microseconds, build, variant, NULL,
+                               false, false,        false, false};
     FI__PUSH(l->job, choices->candidates, candidate);
     return &choices->candidates.items[choices->candidates.count - 1];
 }
@@ -234,6 +236,13 @@ FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inn
                                 const fi__shape *steps);
 FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
                           const char *tactic);
+
+/* ---- moments.c ---- */
+
+/* The group's `moments`, after its own launch: from the `parts` that this has left, or else from
+   its result. */
+FI__LIB void fi__lower_moments(fi__lowering *l, const fi__group *group, const fi__memref *parts,
+                               int part_pixels);
 
 /* ---- prologue.c ---- */
 

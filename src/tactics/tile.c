@@ -86,7 +86,7 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     conv->filter_type = fi__right_type(l, anchor);
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;
-    conv->reads_planes = false;
+    conv->reads_planes = conv->finds_moments = false;
     conv->plane_bytes = 0;
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
@@ -196,6 +196,7 @@ static int fi__library_registers(const fi__program *p) {
 static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile) {
     const fi__memref *result = fi__destination(l, group->stores.items[0]);
+    if (conv->finds_moments) return 8; /* as many as threads share a column */
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
                      conv->outputs % FI__CHANNEL_ALIGNMENT && !result->owns_padding;
     if (is_ragged && tile->warp_columns >= 32) return 1;
@@ -294,6 +295,8 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     fi__bind_anchor(p, anchor,
                     conv->is_padded ? fi__recompute_if_nan(&desc, anchor, &place, sum) : sum);
     fi__store_group(l, p, group, &anchor->shape, &place, NULL);
+    if (conv->finds_moments) desc.operand = fi__measured_element(l, p, group, &place);
+    fi__set_macro(&desc, "FINDS_MOMENTS", conv->finds_moments);
 
     fi__set_fetches(&desc, tile);
     fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);

@@ -21,6 +21,7 @@ typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type, filter_type;
     bool is_volume;
+    bool finds_moments;
     bool reads_planes; /* `x` is a volume's own planes, and not a copy with their taps stacked */
     bool is_batched;   /* a matmul with a right operand for each image; `filter` is the first */
     bool is_padded;    /* the filter holds zeros that are no terms of the sums */
@@ -102,6 +103,13 @@ FI__LIB fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group,
                                        const fi__planar_conv *conv, const fi__tile *tile,
                                        const char *name);
 FI__LIB fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv);
+
+/* Whether a kernel with so many such tiles can leave the parts of the group's `moments`. */
+FI__LIB bool fi__can_find_moments(const fi__group *group, const fi__planar_conv *conv,
+                                  const fi__tile *tile, fi__size pixel_tiles);
+FI__LIB fi__expr fi__measured_element(fi__lowering *l, fi__program *p, const fi__group *group,
+                                      const fi__coordinates *place);
+FI__LIB fi__memref fi__moment_parts(fi__lowering *l, const fi__group *group, int part_pixels);
 
 /* From one output of a plain filter to the next. */
 static inline fi__size fi__filter_pitch(const fi__memref *filter) {

@@ -22,7 +22,8 @@ typedef struct fi__wgmma_form {
      */
     int teams;
     int multicast, split_k; /* a cluster's blocks share one load of the filter, or split K */
-    char name[64];          /* such as "wgmma.halo.128x64x128.g2.o1" */
+    bool finds_moments;
+    char name[64]; /* such as "wgmma.halo.128x64x128.g2.o1" */
 } fi__wgmma_form;
 
 /* The stages of pixels and of the filter, each in a ring. */
@@ -265,6 +266,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__wgmma_variant fitted = FI__ZERO, *v = &fitted;
     fi__as_planar_conv(l, group->anchor, &conv);
     if (fi__wgmma_reads_planes(&conv, f)) conv = fi__reading_planes(l->g, group->anchor, &conv);
+    conv.finds_moments = f->finds_moments;
     fi__cut_tiles(&conv, f, v);
     fi__plan_stages(l->card, &conv, v);
     fi__tile tile = fi__wgmma_tile(f);
@@ -291,6 +293,11 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
     fi__pass_tile_maps(&d, &input, &filter);
     fi__pass_planes(&d, group->anchor, &conv);
+    fi__memref parts = FI__ZERO;
+    if (f->finds_moments) {
+        parts = fi__moment_parts(l, group, tile.warp_rows);
+        fi__pass_output(&d, "moments", &parts);
+    }
     fi__pass_fixed(&d, "chunks", v->chunks);
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
@@ -321,6 +328,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
                                 f->columns,   d.program->lanes};
     fi__add_tile_maps(l, launch, &conv, &input, &filter, &stage);
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
+    if (f->finds_moments) fi__lower_moments(l, group, &parts, tile.warp_rows);
 }
 
 /* ---- The cost model ---- */
@@ -386,9 +394,9 @@ static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
 /* Blocks that share a multicast, and blocks of a split-K. */
 static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
 
-/* Each with each kind of cluster. */
+/* Each with each kind of cluster, and last with none but with moments. */
 static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) *
-                                      2 * 3][FI__COUNT(fi__wgmma_clusters)];
+                                      2 * 3][FI__COUNT(fi__wgmma_clusters) + 1];
 static int fi__wgmma_form_count;
 
 static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
@@ -409,7 +417,11 @@ static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
                      form.split_k > 1 ? "split" : "share", fi__cluster_size(&form));
         fi__wgmma_forms[fi__wgmma_form_count][i] = form;
     }
-    fi__wgmma_form_count++;
+    fi__wgmma_form *forms = fi__wgmma_forms[fi__wgmma_form_count++];
+    form = *forms;
+    form.finds_moments = true;
+    snprintf(form.name, sizeof form.name, "wgmma.moments%.48s", strchr(forms->name, '.'));
+    forms[FI__COUNT(fi__wgmma_clusters)] = form;
 }
 
 static void fi__list_wgmma_forms(void) {
@@ -493,4 +505,27 @@ void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *cho
     fi__propose_wgmma_forms(l, &conv, choices);
     conv = fi__reading_planes(l->g, group->anchor, &conv);
     if (conv.reads_planes) fi__propose_wgmma_forms(l, &conv, choices);
+}
+
+/* Each form so far that suits has a twin. Their speed is not known, so they are guessed to be slow
+   enough that only the tuner takes one. */
+void fi__propose_wgmma_moments(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    fi__planar_conv stacked;
+    if (!group->moments || !fi__as_planar_conv(l, group->anchor, &stacked)) return;
+    const fi__planar_conv in_place = fi__reading_planes(l->g, group->anchor, &stacked);
+    for (int i = 0, count = choices->candidates.count; i < count; i++) {
+        const fi__candidate plain = choices->candidates.items[i];
+        const fi__wgmma_form *f = (const fi__wgmma_form *)plain.variant;
+        if (plain.build != fi__build_wgmma || fi__cluster_size(f) > 1) continue;
+        const fi__planar_conv *conv = fi__wgmma_reads_planes(&stacked, f) ? &in_place : &stacked;
+        const fi__tile tile = fi__wgmma_tile(f);
+        fi__wgmma_variant v;
+        if (!fi__cut_tiles(conv, f, &v) || !fi__can_find_moments(group, conv, &tile, v.pixel_tiles))
+            continue;
+        const fi__wgmma_form *twin = f + FI__COUNT(fi__wgmma_clusters);
+        /* Smaller parts are more to add up. */
+        double toll = 1.5 + 0.1 / f->blocks;
+        fi__propose(l, choices, twin->name, toll * plain.microseconds, fi__build_wgmma, twin)
+            ->finds_moments = true;
+    }
 }
