@@ -30,19 +30,10 @@ static const fi__decoding_variant fi__decoding_variants[] = {
     {"attention.decode.head.w8", 8, false, 1, 0},
     {"attention.decode.head.w16", 16, false, 1, 0},
     {"attention.decode.cluster", 4, false, FI__PORTABLE_CLUSTER, 0},
-    {"attention.decode.mma.w4d3", 4, true, 1, 12},
-    {"attention.decode.mma.w8d2", 8, true, 1, 8},
-    {"attention.decode.mma.w8d3", 8, true, 1, 12},
-    {"attention.decode.mma.c2w4d3", 4, true, 2, 12},
-    {"attention.decode.mma.c2w8d2", 8, true, 2, 8},
-    {"attention.decode.mma.c4w4d2", 4, true, 4, 8},
-    {"attention.decode.mma.c4w8d1", 8, true, 4, 4},
-    {"attention.decode.mma.c8w4d1", 4, true, 8, 4},
-    {"attention.decode.mma.c8w4d3", 4, true, 8, 12},
-    {"attention.decode.mma.c8w8d1", 8, true, 8, 4},
-    {"attention.decode.mma.c8w8d3", 8, true, 8, 12},
-    {"attention.decode.mma.c16w4d3", 4, true, 16, 12},
-    {"attention.decode.mma.c16w8d2", 8, true, 16, 8}};
+    {"attention.decode.mma.w8", 8, true, 1, 12},
+    {"attention.decode.mma.cluster4", 8, true, 4, 4},
+    {"attention.decode.mma.cluster8", 8, true, FI__PORTABLE_CLUSTER, 12},
+    {"attention.decode.mma.cluster16", 4, true, 2 * FI__PORTABLE_CLUSTER, 12}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
@@ -269,10 +260,12 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
 /* ---- The variants ---- */
 
 /* A cluster lies within one of up to eight groups of multiprocessors, which come in pairs. */
-static int fi__largest_cluster(const fi__lowering *l) {
+static int fi__largest_cluster(const fi__lowering *l, const fi__attention_problem *p) {
     const int groups = 8, large = 2 * FI__PORTABLE_CLUSTER;
     if (!(fi__usable_features(l) & FI__HAS_WGMMA)) return 1;
-    return l->card->multiprocessors > groups * (large - 2) ? large : FI__PORTABLE_CLUSTER;
+    /* Not every group has room for a large one, and they would wait for one another. */
+    bool are_few = fi__most(p->heads) <= groups / 2 * fi__heads_in_group(p);
+    return are_few && l->card->multiprocessors > groups * (large - 2) ? large : FI__PORTABLE_CLUSTER;
 }
 
 static bool fi__can_decode_on_tensor_cores(const fi__lowering *l, const fi__attention_problem *p) {
@@ -288,7 +281,7 @@ void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choic
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
         const fi__decoding_variant *variant = &fi__decoding_variants[i];
-        if (variant->cluster > fi__largest_cluster(l)) continue;
+        if (variant->cluster > fi__largest_cluster(l, &p)) continue;
         if ((variant->vectors > 0) != fi__can_decode_on_tensor_cores(l, &p)) continue;
         fi__decoding_layout layout = fi__lay_out_decoding(l->card, &p, variant);
         fi__propose(l, choices, variant->name, fi__decoding_microseconds(l->card, &p, &layout),

@@ -182,7 +182,7 @@ def test_flash_decoding(nvrtc, cpu, architecture):
     """With the most threads, and so the fewest registers: every feature, and the widest head."""
     has_clusters, featured = architecture == "sm_90a", group_query(np.float16, 128)
     scalar = ["head.w16", "cluster" if has_clusters else "group.w8"]
-    on_tensor_cores = ["mma.c16w8d2" if has_clusters else "mma.w8d3"]
+    on_tensor_cores = ["mma.cluster16" if has_clusters else "mma.w8"]
     widest = Grouped(8, 256, shows_weights=True), Grouped(8, 128, np.float16, shows_weights=True)
     for model, feed, names in [
         (widest[0], widest[0].feed(1, 1, 300), scalar),

@@ -11,7 +11,7 @@ from harness import assert_close, assert_l2, file_name, idle_device, load_array,
 from held_state import outcomes_of
 
 VARIANTS = ["group.w4", "group.w8", "head.w8", "head.w16", "cluster"]
-TENSOR_CORE_VARIANTS = ["mma.w8d3", "mma.c2w8d2", "mma.c4w4d2", "mma.c8w4d1", "mma.c16w4d3"]
+TENSOR_CORE_VARIANTS = ["mma.w8", "mma.cluster4", "mma.cluster8", "mma.cluster16"]
 STATE = "--state=tick:tock"
 
 
@@ -93,9 +93,9 @@ class Grouped(Stepping):
 
 def needs_of(device, variant):
     """The environment in which the device runs it."""
-    if "16w" in variant and device.kind != "gpu":
+    if "cluster16" in variant and device.kind != "gpu":
         pytest.skip("needs a real GPU")
-    if not re.search(r"cluster|\.c\d", variant) or device.architecture == "sm_90":
+    if "cluster" not in variant or device.architecture == "sm_90":
         return {}
     if device.kind == "gpu":
         pytest.skip("needs a Hopper GPU")
