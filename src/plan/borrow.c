@@ -21,7 +21,7 @@
 typedef struct fi__estimate {
     const fi__candidate *candidate;
     double microseconds;
-    bool is_known, is_taken; /* one that is taken pays no toll */
+    bool is_known, is_taken;       /* one that is taken pays no toll */
     const fi__known_tactic *timed; /* at the nearest size, or NULL */
 } fi__estimate;
 
@@ -175,14 +175,15 @@ static double fi__guessed_plan_microseconds(const fi__card *card, const fi__deci
 fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planner,
                                        const fi__decisions *decisions, const fi__launches *launches,
                                        fi__purpose purpose) {
-    const double least_for_each = 0.003, least_for_a_wait = 0.12, least_in_a_step = 0.01;
+    const double least_for_each = 0.003, least_for_a_wait = 0.12;
     fi__kernel_list kernels = FI__ZERO, none = FI__ZERO;
     fi__table gains = fi__gains_by_kernel(job, decisions);
     double gain = 0,
            total = fi__guessed_plan_microseconds(&planner->device.card, decisions, launches);
     bool is_step = false;
     FI__EACH (fi__decision, decision, *decisions) {
-        if (!fi__repays_kernels(decision, &gains, least_for_each * total)) continue;
+        double price = decision->problem.is_step ? 0 : least_for_each * total;
+        if (!fi__repays_kernels(decision, &gains, price)) continue;
         is_step |= decision->problem.is_step;
         gain += fi__gain_of(decision);
         FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
@@ -190,7 +191,7 @@ fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planner,
     }
     if (!kernels.count) return none;
     bool may_wait = purpose >= FI__FOR_COVERAGE ||
-                    (gain > (is_step ? least_in_a_step : least_for_a_wait) * total && !planner->is_prepared) ||
+                    ((is_step || gain > least_for_a_wait * total) && !planner->is_prepared) ||
                     fi__must_compile(job, planner, *launches);
     return may_wait && fi__can_compile(job, &planner->jit, &planner->device) ? kernels : none;
 }

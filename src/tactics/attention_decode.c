@@ -8,7 +8,7 @@ enum {
     FI__MOST_DECODING_ROWS = 8,  /* in a block */
     FI__PORTABLE_CLUSTER = 8,    /* the most that every card with clusters allows */
     FI__TILE_KEYS = 16,          /* on the tensor cores */
-    FI__L2_BYTES_PER_CYCLE = 48, /* to a multiprocessor */
+    FI__L2_BYTES_PER_CYCLE = 32, /* to a multiprocessor */
     FI__MOST_KEY_SPLITS = 64,    /* one block merges them all */
     FI__VECTORS_IN_FLIGHT = 8,   /* of keys, for each thread; and as many of values */
     FI__RESIDENT_WARPS = 16      /* what a multiprocessor's registers then hold */
@@ -265,7 +265,8 @@ static int fi__largest_cluster(const fi__lowering *l, const fi__attention_proble
     if (!(fi__usable_features(l) & FI__HAS_WGMMA)) return 1;
     /* Not every group has room for a large one, and they would wait for one another. */
     bool are_few = fi__most(p->heads) <= groups / 2 * fi__heads_in_group(p);
-    return are_few && l->card->multiprocessors > groups * (large - 2) ? large : FI__PORTABLE_CLUSTER;
+    return are_few && l->card->multiprocessors > groups * (large - 2) ? large
+                                                                      : FI__PORTABLE_CLUSTER;
 }
 
 static bool fi__can_decode_on_tensor_cores(const fi__lowering *l, const fi__attention_problem *p) {
