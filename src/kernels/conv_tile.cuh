@@ -96,7 +96,8 @@ struct Moments {
 // first exchanged so that the warp writes 32 neighbouring channels at once.
 //
 // If PARTS warps have sums for the same places, each finishes every PARTS-th item, from `part` on.
-template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue {
+template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1, bool CATCHES_UP = false>
+struct Epilogue {
     static constexpr int ROWS = 2 * BLOCKS, ITEMS = ROWS * COLUMNS / (4 * LANES);
     static constexpr int TURNS = (ITEMS + PARTS - 1) / PARTS;
     static constexpr int AHEAD = FETCH_AHEAD < TURNS ? FETCH_AHEAD : TURNS;
@@ -136,13 +137,12 @@ template <int BLOCKS, int COLUMNS, class PixelAt, int PARTS = 1> struct Epilogue
     // Before the main loop, which then hides the loads, as far as that has registers for them.
     DEVICE void start() { fetch_turns<0, EARLY>(); }
 
-    // A product of bytes is soon done, and its epilogue would wait for each load. So the registers
-    // that finished sums leave take further loads. Each ROWS turns also load their channels'
-    // scales.
+    // A product of bytes is soon done, and its epilogue would wait for each load. With CATCHES_UP,
+    // the registers that finished sums leave take further loads. Each ROWS turns also load their
+    // channels' scales.
     static DEVICE constexpr int fetched_after(int turns) {
         const int least = AHEAD + turns;
-        if (sizeof(Element) > 1 || PARTS > 1 || LANES == 1) return least;
-        if (__CUDA_ARCH__ >= 1000) return least; // where ptxas would spill
+        if (!CATCHES_UP || sizeof(Element) > 1 || PARTS > 1 || LANES == 1) return least;
         const int by_pixels = least + turns * (LANES >= 8 ? 2 : 1);
         const int by_channels = ((least + ROWS - 1) / ROWS + turns / 4) * ROWS;
         return by_pixels < by_channels ? by_pixels : by_channels;

@@ -155,6 +155,12 @@ static bool fi__leaves_registers(const fi__card *card, fi__value anchor, const f
            (anchor->primitive != FI__CONV || v->warps > 4);
 }
 
+/* Convolutions have not been timed in this kernel, so only the tuner's clock should choose it over
+   wgmma, whose guesses were fitted to timings. */
+static double fi__toll_on_windows(const fi__lowering *l, fi__value anchor) {
+    return anchor->primitive == FI__CONV && l->card->features & FI__HAS_WGMMA ? 1.6 : 1;
+}
+
 static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choices *choices,
                                bool uses_wgmma) {
     static const fi__packed_variant variants[] = {
@@ -186,7 +192,8 @@ static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choi
     for (const fi__packed_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
         if (!fi__leaves_registers(l->card, anchor, &t.decoder, v)) continue;
         if (v->uses_wgmma != uses_wgmma || !fi__fit_packed_tile(l->card, v, &t)) continue;
-        fi__propose(l, choices, v->name, fi__packed_microseconds(l->card, anchor, &t),
+        fi__propose(l, choices, v->name,
+                    fi__toll_on_windows(l, anchor) * fi__packed_microseconds(l->card, anchor, &t),
                     fi__build_packed, v)
             ->decodes_weight = true;
     }

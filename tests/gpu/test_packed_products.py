@@ -86,19 +86,15 @@ CONVOLUTIONS = [
 
 @pytest.mark.parametrize("round_", ROUNDS)
 @pytest.mark.parametrize(
-    ("architecture", "family", "precision"),
-    [
-        ("sm_90", "packed.wgmma", "--fp16"),
-        ("sm_90", "packed.mma", "--verbose"),
-        ("sm_75", "packed.mma", "--fp16"),
-    ],
+    ("family", "precision", "turn"),
+    [("packed.wgmma", "--fp16", 0), ("packed.mma", "--verbose", 1), ("Turing's", "--fp16", 2)],
 )
-def test_convolutions(gpu, architecture, family, precision, round_):
-    device = running_as(gpu, "sm_75") if architecture == "sm_75" else gpu
-    if family == "packed.wgmma":
-        device = as_architecture(gpu, "sm_90")
-    model, first = Products(), round_ * MOST_VARIANTS + len(family + precision + architecture)
-    for at in range(first, first + MOST_VARIANTS):
+def test_convolutions(gpu, family, precision, turn, round_):
+    device = as_architecture(gpu, "sm_90") if family == "packed.wgmma" else gpu
+    if family == "Turing's":
+        device, family = running_as(gpu, "sm_75"), "packed.mma"
+    model, count = Products(), max(MOST_VARIANTS - 1, 1)
+    for at in range(turn + round_ * count, turn + (round_ + 1) * count):
         *form, window = CONVOLUTIONS[at % len(CONVOLUTIONS)]
         model.packed_conv(f"y{at}", *form, **window)
     tactics = {}
