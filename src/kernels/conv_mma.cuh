@@ -67,15 +67,6 @@ DEVICE constexpr int copies_before(int pause) {
     return (pause * Loader::COPIES + PARTS * TOGETHER - 1) / (PARTS * TOGETHER) * TOGETHER;
 }
 
-// Without dependent launch, the next layer could not ask for its weight until this one has ended.
-DEVICE void prefetch_next_weight(const Arguments &a) {
-    constexpr int LINE = 128;
-#pragma unroll 1
-    for (u32 at = (blockIdx.x * THREADS + threadIdx.x) * LINE; at < u32(a.next_weight[1]);
-         at += gridDim.x * THREADS * LINE)
-        prefetch_to_l2((const char *)a.next_weight[0] + at);
-}
-
 #if IS_SPLIT
 
 // Leaves a block's sums in device memory. The last of its tile to do so gets true, and their total
@@ -120,7 +111,6 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_mma(const __grid_constant__ Argu
         feed.start(copies, feed.aim(), 0, Loader::COPIES);
         feed.advance(copies);
     }
-    prefetch_next_weight(a);
 
     int number = share.tile, place = 0;
     u32 phase = 0;

@@ -54,9 +54,6 @@ typedef struct fi__launch {
        and that of its pointer to them. */
     fi__ints table_fields;
     int table_at;
-    /* While planning: the place of two words, the address and the bytes of a weight that its kernel
-       brings into L2 for a later one; or 0. */
-    int next_weight_at;
     bool reads_table, writes_table;
     bool allows_spare_blocks; /* past `blocks`, which do nothing */
     bool takes_any_data;      /* so it may be timed on scratch memory */

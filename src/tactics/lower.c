@@ -144,7 +144,6 @@ fi__launches fi__lower(fi__lowering *l) {
     }
     l->job->step = 0;
     FI__EACH (fi__output, output, s->graph->outputs) fi__lower_output(l, output);
-    fi__prefetch_weights(l);
     fi__pass_through_table(l);
     fi__undo(l->job);
     return l->launches;

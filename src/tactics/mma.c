@@ -30,6 +30,14 @@ bool fi__mma_reads_planes(const fi__planar_conv *conv, const fi__mma_variant *v)
     return v->form->has_halo && fi__can_read_planes(conv, vectors * FI__VECTOR_BYTES);
 }
 
+/* Their partial sums add to the plan's working memory, so they are kept to 1 MiB, or to a quarter
+   of a large filter. The counters must suffice too. */
+static int64_t fi__most_split_blocks(const fi__planar_conv *conv, const fi__mma_form *f) {
+    int64_t bytes = FI__MAX(1 << 20, conv->outputs * conv->all_taps * conv->channel_bytes / 4);
+    return FI__MIN(bytes / ((int64_t)sizeof(float) * f->rows * f->columns),
+                   (int64_t)FI__ARRIVAL_COUNTERS);
+}
+
 bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v) {
     const fi__mma_form *f = v->form;
     bool uses_tma = v->manner->uses_tma;
@@ -38,6 +46,7 @@ bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v) {
                         vectors <= f->depth / 2))
         return false;
     fi__cut_mma_pixels(conv, v);
+    v->most_split_blocks = fi__most_split_blocks(conv, f);
     v->rounds_operands = conv->type == FI_F32 && !uses_tma;
     v->stage_taps = f->has_halo ? conv->all_taps : 1;
     v->tap_vectors = uses_tma ? fi__round_up(vectors, f->depth) : vectors;
@@ -99,10 +108,10 @@ bool fi__fit_mma_stages(const fi__card *card, fi__mma_variant *v) {
     return false;
 }
 
-/* Where the tiles are many, fewer blocks share each, so that the counters suffice. */
+/* Where the tiles are many, fewer blocks share each. */
 fi__size fi__mma_splits(const fi__mma_variant *v) {
     if (v->manner->splits == 1) return fi__fixed(1);
-    fi__size room = fi__size_div(fi__fixed(FI__ARRIVAL_COUNTERS), v->tiles);
+    fi__size room = fi__size_div(fi__fixed(v->most_split_blocks), v->tiles);
     return fi__size_max(fi__size_min(room, fi__fixed(v->manner->splits)), fi__fixed(1));
 }
 
@@ -157,7 +166,7 @@ static void fi__pass_mma_tiles(fi__kernel_desc *d, const fi__planar_conv *conv,
 
 static void fi__pass_mma_splits(fi__lowering *l, fi__kernel_desc *d, fi__value anchor,
                                 const fi__mma_variant *v) {
-    int64_t blocks = FI__MIN(fi__most(v->tiles) * v->manner->splits, (int64_t)FI__ARRIVAL_COUNTERS);
+    int64_t blocks = FI__MIN(fi__most(v->tiles) * v->manner->splits, v->most_split_blocks);
     int64_t bytes = blocks * v->form->rows * v->form->columns * (int64_t)sizeof(float);
     const fi__memref partials = fi__scratch_memref(l, anchor, fi__fixed(bytes));
     const fi__size splits = fi__mma_splits(v);
@@ -191,11 +200,9 @@ void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate 
     fi__pass_mma_tiles(&d, &conv, &v);
     fi__pass_tile(l, &d, &conv, &tile, &filter, v.pixel_tiles, fi__fixed(0));
     if (v.manner->splits > 1) fi__pass_mma_splits(l, &d, group->anchor, &v);
-    int next_weight_at = fi__pass_longs(&d, "next_weight", 2);
 
     fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(l->card, &v));
     launch->threads[0] = fi__fixed(tile.threads);
-    launch->next_weight_at = next_weight_at;
     fi__spread_blocks(l, launch, fi__fixed(v.stages * v.stage_bytes + fi__mma_reserve(&v)));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
     if (!v.manner->uses_tma) return;

@@ -21,7 +21,6 @@ typedef enum fi__arithmetic {
     X(form ".split2", 2, false, false, false)                                                      \
     X(form ".split4", 4, false, false, false)                                                      \
     X(form ".split8", 8, false, false, false)                                                      \
-    X(form ".split16", 16, false, false, false)                                                    \
     X(form ".persistent", 1, true, false, false)                                                   \
     X(form ".tma", 1, true, true, false)                                                           \
     X(form ".sum16", 1, false, false, true)
@@ -53,6 +52,7 @@ typedef struct fi__mma_variant {
     bool is_line, rounds_operands; /* to TF32 */
     int64_t box[2];                /* the pixels in a stage */
     int64_t stage_taps, tap_vectors, stage_count, stage_bytes;
+    int64_t most_split_blocks;
     fi__size tiles_along[2], pixel_tiles, tiles;
 } fi__mma_variant;
 

@@ -44,20 +44,24 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
     const fi__card *card = l->card;
     double splits = (double)fi__guess(fi__mma_splits(v)), area = v->form->rows * v->form->columns;
     double busy = fi__mma_stage_cycles(card, conv, v);
-    /* A load from L2 is hidden only behind the stages that are ahead of it. */
-    double latency = fmax(150 + busy, 700.0 / FI__MAX(v->stages - 1, 1));
+    /* Through registers, a stage takes at least as long as a load from L2. */
+    double latency = card->features & FI__HAS_MMA ? 250 + busy : fmax(250 + busy, 600);
     double blocks = ceil((double)fi__guess(v->tiles) * splits / card->multiprocessors);
-    double waves = ceil(blocks / v->occupancy), starts = v->manner->is_persistent ? 1 : waves;
-    double stages = ceil((double)v->stage_count / splits),
-           storing = area / (v->manner->splits > 1 ? 4 : 10);
+    double waves = ceil(blocks / v->occupancy), stages = ceil((double)v->stage_count / splits);
+    double storing = area / (v->manner->splits > 1 ? 4 : 10);
     double joining = v->manner->splits > 1 ? 3000 + splits * area / 16 : 0;
-    double cycles = joining + fmax(blocks * (stages * busy + storing) + 500 * starts,
-                                   waves * (stages * latency + storing) + 1500 * starts);
-    /* It would only repeat another variant. */
-    if (splits < v->manner->splits || (v->manner->is_persistent && waves == 1)) cycles *= 2;
+    double cycles = joining + fmax(blocks * (stages * busy + storing),
+                                   waves * (stages * latency + storing + 1500));
+    /* No timings tell what these gain, so it is left to the tuner to prefer them. */
+    cycles *= 1 + 0.03 * (v->manner->is_persistent + v->manner->uses_tma);
     double computing = 1.0294 * cycles / fi__sustained_cycles(card);
-    return fmax(fi__launch_microseconds(card) + computing,
-                fi__streaming_microseconds(card, fi__streamed_bytes(conv)));
+    /* The last term orders those that wait for memory. */
+    double microseconds =
+        fmax(fi__launch_microseconds(card) + computing,
+             fi__streaming_microseconds(card, fi__streamed_bytes(conv)) + 0.01 * computing);
+    bool repeats_another = splits < v->manner->splits ||
+                           (v->manner->is_persistent && !v->manner->uses_tma && waves == 1);
+    return repeats_another ? 2.5 * microseconds : microseconds;
 }
 
 /* ---- The variants ---- */

@@ -157,11 +157,6 @@ FI__LIB void fi__place_extremes(fi__lowering *l);
 /* Moves to a table what varies in the launches that can read one, and puts its writers first. */
 FI__LIB void fi__pass_through_table(fi__lowering *l);
 
-/* ---- prefetch.c ---- */
-
-/* Gives each launch that has a `next_weight_at` the weight to bring, where that helps. */
-FI__LIB void fi__prefetch_weights(fi__lowering *l);
-
 /* ---- taps.c ---- */
 
 /* Over the input channels of a group, and the taps. */

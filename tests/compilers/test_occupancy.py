@@ -44,7 +44,7 @@ def test_the_blocks_fit(nvrtc, cpu, architecture, flags, family):  # noqa: F811
         return next(x for x in launches if "block" in x["nodes"] and x["candidates"])
 
     # All splits share a kernel.
-    names = [x for x in block(family)["candidates"] if re.match(f"{family}(?!.*split(4|8|16))", x)]
+    names = [x for x in block(family)["candidates"] if re.match(f"{family}(?!.*split[48])", x)]
     assert len(names) >= 5
     for name in sorted(names, key=area, reverse=True)[:MOST_VARIANTS]:
         launch = block(name)

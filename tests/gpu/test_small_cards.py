@@ -68,6 +68,18 @@ def test_fused_attention_stores_no_scores(cpu, tmp_path, architecture, flag):
     assert plan["activationBytes"] <= 2 * 8 * 16384 * 40 * 4
 
 
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_86"])
+def test_split_k_adds_little_memory(cpu, tmp_path, architecture):
+    model = Model()
+    model.output(model.node("MatMul", varying(model, "rows", 1024), np.ones((1024, 256), "f")))
+    flags = "input0:512x1024", "--fp16", f"--arch={architecture}"
+    whole, split = (
+        plan_of(cpu, tmp_path, model, *flags, f"--tactic={tactic}")["activationBytes"]
+        for tactic in ("mma.64x64", "mma.64x64.split4")
+    )
+    assert whole < split < whole + 1.01 * MIB
+
+
 def test_a_tactic_that_needs_far_more_memory_is_not_tried(idle, tmp_path):
     """cuBLASLt would leave all its sums in memory, for a further kernel to finish."""
 
