@@ -107,7 +107,7 @@ struct Consumer : Pipeline {
     DEVICE void start_scoring(Scores &scores) {
         keys.await_full();
         publish_shared_memory();
-        if (TAKES_TURNS) turns.await();
+        turns.await();
         begin_products();
         score_keys(scores, panel_at(queries.data() + turns.own * 64 * PANEL_BYTES),
                    panel_at(keys.data()));
@@ -146,7 +146,7 @@ struct Consumer : Pipeline {
         };
 
         start_scoring(scores);
-        if (TAKES_TURNS) turns.pass_on();
+        turns.pass_on();
         await_products<0>();
         weigh(0);
         carry_over(weights, scores, totals, softmax);
@@ -155,7 +155,7 @@ struct Consumer : Pipeline {
             values.await_full();
             start_scoring(scores);
             add_values(totals, weights, panel_at(values.data()), true);
-            if (TAKES_TURNS) turns.pass_on();
+            turns.pass_on();
             await_products<1>();
             weigh(first);
             await_products<0>();

@@ -5,8 +5,10 @@
 #include <float.h>
 
 enum {
-    FI__FEWEST_BOUNDED_KEYS = 256, /* fewer would not repay the launch */
+    FI__FEWEST_BOUNDED_KEYS = 256,
     FI__FEWEST_BOUNDED_QUERIES = 64,
+    FI__LONG_ROW = 1024,
+    FI__MANY_SCORES = 1 << 17, /* for each multiprocessor */
     /* A key whose bias is this far below the highest of its row is taken to have no weight. */
     FI__HIDING_GAP = 60000
 };
@@ -21,6 +23,15 @@ static fi__score_mask fi__hiding_term(const fi__attention_match *m) {
     term.value = m->rule.fills_where ? fi__where(g, term.value, fill, zero)
                                      : fi__where(g, term.value, zero, fill);
     return term;
+}
+
+/* Bounds cost a launch, and a load before each tile can start, which only long work repays. */
+static bool fi__is_long_work(const fi__attention_match *m) {
+    int64_t queries = fi__guess(m->queries), keys = fi__guess(m->keys);
+    double scores = (double)fi__guess(m->heads) * (double)queries * (double)keys;
+    return queries >= FI__FEWEST_BOUNDED_QUERIES && keys >= FI__FEWEST_BOUNDED_KEYS &&
+           (keys > FI__LONG_ROW ||
+            scores >= (double)FI__MANY_SCORES * m->r->schedule->card->multiprocessors);
 }
 
 static bool fi__is_worth_bounding(const fi__attention_match *m, const fi__score_mask *term) {
@@ -56,9 +67,7 @@ static fi__value fi__is_unmasked(const fi__attention_match *m, fi__value bias,
 }
 
 void fi__bound_mask(fi__attention_match *m) {
-    if (m->begins.value || m->ends.value || fi__guess(m->keys) < FI__FEWEST_BOUNDED_KEYS ||
-        fi__guess(m->queries) < FI__FEWEST_BOUNDED_QUERIES)
-        return;
+    if (m->begins.value || m->ends.value || !fi__is_long_work(m)) return;
     fi__graph *g = m->g;
     fi__score_mask term = fi__hiding_term(m);
     if (!fi__is_worth_bounding(m, &term)) return;

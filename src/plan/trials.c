@@ -10,6 +10,7 @@ enum {
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
 #define FI__HOPELESS_RATIO 2.25
+#define FI__UNFITTED_RATIO 1.3
 #define FI__NEGLIGIBLE_SHARE 0.004
 /* Small and finite, read as any float type. */
 #define FI__SCRATCH_PATTERN 0x2e663c29u
@@ -55,18 +56,24 @@ fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launc
     return trial;
 }
 
-/* Guesses are at their worst between one cost model and another, so each has a trial. */
+/* Guesses are at their worst between one cost model and another, so each has a trial. Unfitted
+   candidates have a few places of their own, and take none of the others'. */
 static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate *candidate,
                                int places) {
     const fi__trials *kept = &task->trials;
     if (task->choices->is_forced || !kept->count) return true;
-    if (!places ||
-        candidate->microseconds >= FI__HOPELESS_RATIO * kept->items[0].candidate->microseconds)
-        return false;
-    FI__EACH (fi__trial, trial, *kept)
-        if (fi__equal_strings(trial->candidate->tactic->cost_model, candidate->tactic->cost_model))
-            return kept->count < places;
-    return true;
+    double ratio = candidate->microseconds / kept->items[0].candidate->microseconds;
+    if (!places || ratio >= FI__HOPELESS_RATIO) return false;
+    int taken = 0;
+    bool is_new_model = true;
+    FI__EACH (fi__trial, trial, *kept) {
+        if (trial->candidate->is_unfitted != candidate->is_unfitted) continue;
+        taken++;
+        is_new_model &=
+            !fi__equal_strings(trial->candidate->tactic->cost_model, candidate->tactic->cost_model);
+    }
+    if (candidate->is_unfitted) return taken < places / 3 && ratio < FI__UNFITTED_RATIO;
+    return is_new_model || taken < places;
 }
 
 int fi__symbolic_trials_to_share(int layers) { return FI__MAX(24, 60 - 2 * layers); }

@@ -159,7 +159,6 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set(d, "HOLDS_KEYS", fi__holds_keys(p, tile));
     fi__set(d, "RUNS", tile->keys / (4 * d->program->lanes));
     fi__set(d, "HAS_PRODUCER", tile->kernel == FI__PINGPONG);
-    fi__set(d, "TAKES_TURNS", !strstr(tile->name, "free"));
     fi__set_macro(d, "SCORE_COLUMNS", tile->keys);
     fi__set_macro(d, "SCORE_SUMS", tile->keys / 2);
     fi__set_macro(d, "COMPUTES_BIAS", p->computes_bias);
@@ -280,9 +279,7 @@ static const fi__attention_tile fi__pingpong_tiles[] = {
     {"attention.wgmma.pingpong.128x64",  FI__PINGPONG, false,  8, 1,  64, 2, 1},
     {"attention.wgmma.pingpong.192x128", FI__PINGPONG, false, 12, 1, 128, 2, 1},
     {"attention.wgmma.pingpong.192x96",  FI__PINGPONG, false, 12, 1,  96, 2, 1},
-    {"attention.wgmma.pingpong.192x64",  FI__PINGPONG, false, 12, 1,  64, 2, 1},
-    {"attention.wgmma.free.128x128", FI__PINGPONG, false,  8, 1, 128, 2, 1},
-    {"attention.wgmma.free.192x96",  FI__PINGPONG, false, 12, 1,  96, 2, 1}};
+    {"attention.wgmma.pingpong.192x64",  FI__PINGPONG, false, 12, 1,  64, 2, 1}};
 static const fi__attention_tile fi__half_tiles[] = {
     {"attention.mma.128x64",   FI__BY_MMA,   true,  4, 2, 64, 2, 1},
     {"attention.mma.64x64",    FI__BY_MMA,   true,  4, 1, 64, 2, 1},
@@ -373,11 +370,11 @@ static void fi__propose_pingpong(fi__lowering *l, const fi__group *group, fi__ch
         const fi__attention_tile *tile = &fi__pingpong_tiles[i];
         double work = fi__padded_work(card, &p, fi__tile_queries(tile), tile->keys);
         if (fi__fetches_late(&p, tile) && !p.rule->unmasked) work *= 1.3;
-        if (strstr(tile->name, "free")) work *= 1.2;
         if (fi__fits_attention(l, &p, tile))
             fi__propose(l, choices, tile->name,
                         3 * fi__launch_microseconds(card) + 0.9 * each_score * work,
-                        fi__build_attention, tile);
+                        fi__build_attention, tile)
+                ->is_unfitted = true;
     }
 }
 

@@ -112,6 +112,19 @@ static double fi__unpacking_microseconds(const fi__lowering *l, fi__value anchor
         l->card, 2 * elements * (double)fi_type_size(fi__matrix_type(l, anchor)));
 }
 
+/* Only the tuner's clock may prefer those whose guesses rest on no timing. They keep their order.
+ */
+static void fi__hold_back_unfitted(fi__choices *choices) {
+    const double handicap = 1.05;
+    double least[2] = {INFINITY, INFINITY};
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        least[candidate->is_unfitted] =
+            fmin(least[candidate->is_unfitted], candidate->microseconds);
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (candidate->is_unfitted && isfinite(least[false]))
+            candidate->microseconds *= fmax(handicap * least[false] / least[true], 1);
+}
+
 static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     unsigned features = fi__usable_features(l);
     for (const fi__tactic *tactic = fi__tactics; tactic < fi__tactics + FI__COUNT(fi__tactics);
@@ -143,6 +156,7 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     choices->family = fi__problem_key(l, group, FI__NO_SIZES);
     choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
     fi__gather_candidates(l, group, choices);
+    fi__hold_back_unfitted(choices);
     fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     choices->chosen = choices->candidates.items;

@@ -37,6 +37,7 @@ struct fi__candidate {
     bool runs_gate;      /* and the same, last */
     bool decodes_weight; /* the same, for one that is packed */
     bool finds_moments;  /* and then also adds them up */
+    bool is_unfitted;    /* its guess rests on no timing, so only the tuner may choose it */
 };
 
 struct fi__choices {
@@ -88,7 +89,7 @@ static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, 
                                          double microseconds, fi__build *build,
                                          const void *variant) {
     fi__candidate candidate = {name,  microseconds, build, variant, NULL,
-                               false, false,        false, false};
+                               false, false,        false, false,   false};
     FI__PUSH(l->job, choices->candidates, candidate);
     return &choices->candidates.items[choices->candidates.count - 1];
 }

@@ -8,7 +8,7 @@ import pytest
 from gpu.test_attention import EXACT, LIMITS, LOWEST, Attention, additive
 from harness import assert_l2, oracle
 
-QUERIES, KEYS, HEADS = 70, 264, 2
+QUERIES, KEYS, HEADS = 70, 1032, 2
 ROW, KEY = np.arange(QUERIES)[:, None] * 3, np.arange(KEYS)
 WINDOW = (abs(KEY - ROW - 45) < 20)[None, None]
 
@@ -61,6 +61,12 @@ def test_a_mask_is_bounded(cpu, gpu, mask):
     model = attention(MASKS[mask])
     assert "HAS_UNMASKED" in attending(cpu, model, EXACT)["source"]
     assert_l2(gpu.run(model, EXACT), oracle(model), LIMITS[EXACT])
+
+
+@pytest.mark.parametrize(("batch", "is_bounded"), [(1, False), (70, True)])
+def test_short_rows_are_bounded_only_if_there_are_many(cpu, batch, is_bounded):
+    model = attention(adding(np.zeros((1, 1, 1, 384), np.float32)), batch, 384, 384)
+    assert ("HAS_UNMASKED" in attending(cpu, model, EXACT)["source"]) == is_bounded
 
 
 @pytest.mark.parametrize("fill", [LOWEST, -65504, -np.inf])
@@ -153,7 +159,7 @@ def test_shifted_windows_hold_one_bias_for_the_whole_batch(cpu, gpu):
 def test_random_biases(gpu, seed):
     """Their parts broadcast in any way, and may be weights, products, outputs or shared."""
     lot, model = random.Random(seed), Attention()
-    whole = 2, HEADS, 64, lot.choice([128, 133, 256, 259])
+    whole = 2, HEADS, 64, lot.choice([128, 133, 1027, 1040])
 
     def leaf(make):
         array = make([size if lot.random() < 0.7 else 1 for size in whole])
@@ -162,7 +168,7 @@ def test_random_biases(gpu, seed):
         return lot.choice([model.input, lambda x: model.node("Identity", x)])(array)
 
     def shown(shape):
-        return np.broadcast_to(np.arange(shape[3]) < lot.randint(1, 300), shape).copy()
+        return np.broadcast_to(np.arange(shape[3]) < lot.randint(1, 1200), shape).copy()
 
     def term(depth):
         kind = lot.choice(["Add", "Max", "Where", "Mul", "Tanh"] if depth else [0, 0, 0, "MatMul"])

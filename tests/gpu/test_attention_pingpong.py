@@ -1,5 +1,7 @@
 """Hopper's persistent attention kernel, with more tiles than the emulator has multiprocessors."""
 
+import re
+
 import numpy as np
 import pytest
 from byte_products import as_architecture
@@ -51,11 +53,12 @@ def test_a_computed_bias(hopper):
     ("width", "tile"), [(128, "128x128"), pytest.param(256, "128x64", marks=ONLY_ON_A_GPU)]
 )
 def test_wide_heads_that_share_their_keys(hopper, width, tile):
-    model, length = Attention(np.float16), 1100 if hopper.is_real else 260
-    groups = 9 if hopper.is_real else 1
-    q, k, v = (model.noise(1, groups, heads, length, width) for heads in (2, 1, 1))
-    scores = model.scores(q, k, 5, width)
-    scores = model.node("Where", np.tri(length, dtype=bool), scores, np.float16(-np.inf))
+    model = Attention(np.float16)
+    groups, queries = (9, KEYS) if hopper.is_real else (1, 260)
+    q = model.noise(1, groups, 2, queries, width)
+    k, v = (model.noise(1, groups, 1, KEYS, width) for _ in range(2))
+    is_seen = np.tri(queries, KEYS, dtype=bool)
+    scores = model.node("Where", is_seen, model.scores(q, k, 5, width), np.float16(-np.inf))
     model.output(model.attend(scores, v))
     check(hopper, model, tile)
 
@@ -64,7 +67,7 @@ def test_wide_heads_that_share_their_keys(hopper, width, tile):
 @pytest.mark.parametrize("tile", ["128x128", "128x64", "192x96"])
 @pytest.mark.parametrize("mask", MASKS)
 def test_every_mask(hopper, mask, tile):
-    check(hopper, attention(MASKS[mask], 150 if hopper.is_real else 3, QUERIES, KEYS, 40), tile)
+    check(hopper, attention(MASKS[mask], 100 if hopper.is_real else 3, QUERIES, KEYS, 40), tile)
 
 
 @ONLY_ON_A_GPU
@@ -78,8 +81,20 @@ def test_every_bias(hopper, bias):
 @pytest.mark.parametrize("fill", [LOWEST, -np.inf])
 @pytest.mark.parametrize("tile", [tile for tile in TILES if tile != "192x128"])
 def test_a_causal_mask(hopper, tile, fill):
-    batch, length = (12, 700) if hopper.is_real else (1, 400)
+    batch, length = (12, 1100) if hopper.is_real else (1, 1030)
     check(hopper, attention(causal(length, fill), batch, length, length, 32), tile)
+
+
+def test_only_the_tuner_prefers_it_and_it_takes_no_other_trial(cpu, idle):
+    model = attention(lambda _, scores: scores, 16, 1024, 1024, 64)
+    launch = attending(cpu, model, "--fp16")
+    assert "pingpong" not in launch["tactic"] and "pingpong" in launch["candidates"][1]
+
+    def timed(*flags):
+        idle.run(model, "--fp16", "--verbose", *flags, tune=True)
+        return set(re.findall(r"timed .*: (attention\S+)", idle.log))
+
+    assert timed(f"--banTactic={FAMILY}") < timed()
 
 
 def test_one_plan_serves_many_lengths(hopper):
@@ -88,7 +103,7 @@ def test_one_plan_serves_many_lengths(hopper):
     keep = varying(model, 1, 1, "queries", "keys", dtype=bool)
     bias = model.node("Where", keep, np.float32(0), LOWEST)
     model.output(model.attend(model.node("Add", model.scores(q, k, width=24), bias), k))
-    feeds = feeds_at(model, queries=[70, 101], keys=[259, 392])
+    feeds = feeds_at(model, queries=[70, 65], keys=[1027, 1040])
     engine = forced(model, FAMILY, b"Softmax*")
     plans = assert_right_in_a_row(hopper, engine, feeds, 5e-3, precision="fp16")
-    assert "257..512" in plans.domains[-1] and not plans.pins and not plans.guards
+    assert "1025..2048" in plans.domains[-1] and not plans.pins and not plans.guards
