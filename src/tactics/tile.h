@@ -53,6 +53,8 @@ static inline bool fi__can_read_planes(const fi__planar_conv *conv, int bytes) {
 /* The convolution as such a kernel sees it. */
 FI__LIB fi__planar_conv fi__reading_planes(fi__graph *g, fi__value anchor,
                                            const fi__planar_conv *stacked);
+/* Their speed is not known, so the candidates from `first` on are guessed to be behind the rest. */
+FI__LIB void fi__leave_planes_to_tuner(fi__choices *choices, int first);
 FI__LIB void fi__pass_planes(fi__kernel_desc *desc, fi__value anchor, const fi__planar_conv *conv);
 
 /* With its result at one size of those that the plan serves, such as fi__guess gives. */

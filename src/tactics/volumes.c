@@ -1,6 +1,8 @@
 /* Convolutions of volumes, for kernels that know two dimensions: see kernels/conv_planes.cuh. */
 #include "tactics/tile.h"
 
+#include <math.h>
+
 void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
     const fi__conv_rule *rule = &anchor->as.conv;
     const fi__conv_rule in_depth = {
@@ -34,6 +36,13 @@ fi__planar_conv fi__reading_planes(fi__graph *g, fi__value anchor, const fi__pla
     conv.x = fi__reshape_to(g, fi__swap_axes(g, anchor->inputs[0], 1, 2), 4, images);
     conv.reads_planes = true;
     return conv;
+}
+
+void fi__leave_planes_to_tuner(fi__choices *choices, int first) {
+    fi__candidate *candidates = choices->candidates.items;
+    double best = INFINITY;
+    for (int i = 0; i < first; i++) best = fmin(best, candidates[i].microseconds);
+    for (int i = first; i < choices->candidates.count; i++) candidates[i].microseconds += best;
 }
 
 void fi__pass_planes(fi__kernel_desc *desc, fi__value anchor, const fi__planar_conv *conv) {

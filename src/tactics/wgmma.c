@@ -22,8 +22,8 @@ typedef struct fi__wgmma_form {
      */
     int teams;
     int multicast, split_k; /* a cluster's blocks share one load of the filter, or split K */
-    bool finds_moments;
-    char name[64]; /* such as "wgmma.halo.128x64x128.g2.o1" */
+    bool finds_moments, reads_planes;
+    char name[72]; /* such as "wgmma.halo.128x64x128.g2.o1" */
 } fi__wgmma_form;
 
 /* The stages of pixels and of the filter, each in a ring. */
@@ -76,7 +76,7 @@ static fi__size fi__plane_area(const fi__planar_conv *conv) {
 }
 
 /* A tile then lies in one plane, so small planes are better stacked. */
-static bool fi__wgmma_reads_planes(const fi__planar_conv *conv, const fi__wgmma_form *f) {
+static bool fi__wgmma_can_read_planes(const fi__planar_conv *conv, const fi__wgmma_form *f) {
     return fi__can_read_planes(conv, f->row_bytes) &&
            (f->has_halo || fi__is_longer(fi__plane_area(conv), fi__wgmma_rows(f) - 1));
 }
@@ -265,7 +265,7 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_conv conv;
     fi__wgmma_variant fitted = FI__ZERO, *v = &fitted;
     fi__as_planar_conv(l, group->anchor, &conv);
-    if (fi__wgmma_reads_planes(&conv, f)) conv = fi__reading_planes(l->g, group->anchor, &conv);
+    if (f->reads_planes) conv = fi__reading_planes(l->g, group->anchor, &conv);
     conv.finds_moments = f->finds_moments;
     fi__cut_tiles(&conv, f, v);
     fi__plan_stages(l->card, &conv, v);
@@ -396,20 +396,19 @@ static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 
 
 /* Each with each kind of cluster, and last with none but with moments. */
 static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) *
-                                      2 * 3][FI__COUNT(fi__wgmma_clusters) + 1];
+                                      2 * 3 * 2][FI__COUNT(fi__wgmma_clusters) + 1];
 static int fi__wgmma_form_count;
 
-static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
-    form.has_halo = has_halo;
+static void fi__list_wgmma_form(fi__wgmma_form form) {
     fi__tile tile = fi__wgmma_tile(&form);
     /* With a halo, pixels are found with fewer registers. */
     if (fi__spare_registers(&tile) < (form.has_halo && !form.teams ? -8 : 0)) return;
     if (form.teams && (tile.sum_registers < 64 || form.row_bytes < 64)) return;
     static const char *const schedules[] = {"", ".cooperative", ".pingpong"};
-    size_t length =
-        (size_t)snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d%s",
-                         form.has_halo ? "halo" : "im2col", tile.rows, form.columns, form.row_bytes,
-                         form.groups, form.occupancy, schedules[form.teams]);
+    size_t length = (size_t)snprintf(
+        form.name, sizeof form.name, "%swgmma.%s.%dx%dx%d.g%d.o%d%s",
+        form.reads_planes ? "planes." : "", form.has_halo ? "halo" : "im2col", tile.rows,
+        form.columns, form.row_bytes, form.groups, form.occupancy, schedules[form.teams]);
     for (int i = 0; i < FI__COUNT(fi__wgmma_clusters); i++) {
         form.multicast = fi__wgmma_clusters[i][0], form.split_k = fi__wgmma_clusters[i][1];
         if (i)
@@ -420,7 +419,8 @@ static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
     fi__wgmma_form *forms = fi__wgmma_forms[fi__wgmma_form_count++];
     form = *forms;
     form.finds_moments = true;
-    snprintf(form.name, sizeof form.name, "wgmma.moments%.48s", strchr(forms->name, '.'));
+    snprintf(form.name, sizeof form.name, "wgmma.moments%s%.48s",
+             form.reads_planes ? ".planes" : "", strstr(forms->name, "wgmma") + strlen("wgmma"));
     forms[FI__COUNT(fi__wgmma_clusters)] = form;
 }
 
@@ -434,8 +434,10 @@ static void fi__list_wgmma_forms(void) {
         for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++) {
             form.columns = fi__wgmma_widths[width];
             for (form.row_bytes = 32; form.row_bytes <= FI__LONGEST_TMA_ROW; form.row_bytes *= 2) {
-                fi__list_wgmma_form(form, false);
-                fi__list_wgmma_form(form, true);
+                for (int kind = 0; kind < 4; kind++) {
+                    form.has_halo = kind & 1, form.reads_planes = kind & 2;
+                    fi__list_wgmma_form(form);
+                }
             }
         }
     }
@@ -444,8 +446,8 @@ static void fi__list_wgmma_forms(void) {
 static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
     int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
     int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
-    while (conv->plane_bytes % FI__STEP_BYTES == 0 && conv->plane_bytes % narrowest_row)
-        narrowest_row /= 2;
+    if (conv->reads_planes && !fi__wgmma_can_read_planes(conv, form)) return false;
+    while (conv->reads_planes && conv->plane_bytes % narrowest_row) narrowest_row /= 2;
     bool is_odd_width = (form->columns & (form->columns - 1)) != 0;
     /* Those may leave a sixteenth unused. */
     bool has_width = is_odd_width
@@ -481,8 +483,8 @@ static void fi__propose_wgmma_forms(fi__lowering *l, const fi__planar_conv *conv
     double copying = fi__copying_microseconds(l, conv);
     for (int i = 0; i < fi__wgmma_form_count; i++) {
         const fi__wgmma_form *plain = fi__wgmma_forms[i];
-        if (!(plain->has_halo || gathers_taps) || !fi__suits_wgmma(conv, plain) ||
-            fi__wgmma_reads_planes(conv, plain) != conv->reads_planes)
+        if (plain->reads_planes != conv->reads_planes || !(plain->has_halo || gathers_taps) ||
+            !fi__suits_wgmma(conv, plain))
             continue;
         int count = fi__cluster_kinds(conv, plain);
         fi__wgmma_variant v;
@@ -495,16 +497,26 @@ static void fi__propose_wgmma_forms(fi__lowering *l, const fi__planar_conv *conv
     }
 }
 
-void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+static void fi__propose_wgmma_reading(fi__lowering *l, const fi__group *group, bool planes,
+                                      fi__choices *choices) {
     static fi__once once = FI__NOT_YET;
     fi__planar_conv conv;
     if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv) ||
         conv.is_batched)
         return;
     fi__call_once(&once, fi__list_wgmma_forms);
-    fi__propose_wgmma_forms(l, &conv, choices);
-    conv = fi__reading_planes(l->g, group->anchor, &conv);
-    if (conv.reads_planes) fi__propose_wgmma_forms(l, &conv, choices);
+    if (planes) conv = fi__reading_planes(l->g, group->anchor, &conv);
+    if (conv.reads_planes == planes) fi__propose_wgmma_forms(l, &conv, choices);
+}
+
+void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    fi__propose_wgmma_reading(l, group, false, choices);
+}
+
+void fi__propose_planes_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    int first = choices->candidates.count;
+    if (fi__rank(group->anchor) == 5) fi__propose_wgmma_reading(l, group, true, choices);
+    fi__leave_planes_to_tuner(choices, first);
 }
 
 /* Each form so far that suits has a twin. Their speed is not known, so they are guessed to be slow
@@ -517,14 +529,15 @@ void fi__propose_wgmma_moments(fi__lowering *l, const fi__group *group, fi__choi
         const fi__candidate plain = choices->candidates.items[i];
         const fi__wgmma_form *f = (const fi__wgmma_form *)plain.variant;
         if (plain.build != fi__build_wgmma || fi__cluster_size(f) > 1) continue;
-        const fi__planar_conv *conv = fi__wgmma_reads_planes(&stacked, f) ? &in_place : &stacked;
+        if (fi__wgmma_can_read_planes(&stacked, f) != f->reads_planes) continue;
+        const fi__planar_conv *conv = f->reads_planes ? &in_place : &stacked;
         const fi__tile tile = fi__wgmma_tile(f);
         fi__wgmma_variant v;
         if (!fi__cut_tiles(conv, f, &v) || !fi__can_find_moments(group, conv, &tile, v.pixel_tiles))
             continue;
         const fi__wgmma_form *twin = f + FI__COUNT(fi__wgmma_clusters);
-        /* Smaller parts are more to add up. */
-        double toll = 1.5 + 0.1 / f->blocks;
+        /* Reading planes has paid already. Smaller parts are more to add up. */
+        double toll = (f->reads_planes ? 1 : 1.5) + 0.1 / f->blocks;
         fi__propose(l, choices, twin->name, toll * plain.microseconds, fi__build_wgmma, twin)
             ->finds_moments = true;
     }

@@ -32,7 +32,7 @@ def normed(shape, kernel, groups, has_residual):
 @pytest.mark.parametrize(
     ("loader", "shape", "kernel", "groups", "has_residual"),
     [
-        ("halo", [2, 16, 3, SIDE, SIDE], 3, 32, False),
+        ("planes.halo", [2, 16, 3, SIDE, SIDE], 3, 32, False),
         ("im2col", [2, 16, SIDE, 2 * SIDE], 1, 16, True),
     ],
 )

@@ -3,9 +3,10 @@
 import dataclasses
 
 import pytest
+from byte_products import as_architecture
 from gpu.test_convolution import Case, bundle, force_each_variant
-from harness import Model, real_gpu
-from many_shapes import assert_right_in_a_row, feeds_at, varying
+from harness import Model, assert_l2, oracle, real_gpu
+from many_shapes import feeds_at, outcomes_in_a_row, varying
 from passes.test_passes import filters, noise
 
 ONES = [1, 1, 1]
@@ -24,29 +25,20 @@ LARGE = [
 ]
 
 
-def as_card(gpu, architecture):
-    variables = {"FASTINFER_AS_ARCH": architecture, "EMULATOR_CAPABILITY": "90"}
-    return dataclasses.replace(
-        gpu, architecture=architecture, environment=gpu.environment | variables
-    )
-
-
 @pytest.mark.parametrize(
     ("architecture", "family", "cases"),
     [
         ("sm_86", "mma.halo", SMOOTH),
-        ("sm_120", "mma.halo", SMOOTH),
-        ("sm_90", "wgmma.halo", SMOOTH),
-        ("sm_90", "wgmma.im2col", STRIDED),
+        ("sm_90", "planes.wgmma.halo", SMOOTH),
+        ("sm_90", "planes.wgmma.im2col", STRIDED),
     ],
 )
 def test_values(cpu, gpu, architecture, family, cases):
-    if gpu.is_real and gpu.architecture != "sm_90":
-        pytest.skip("needs a Hopper GPU")
+    gpu = as_architecture(gpu, architecture, "sm_90")
     cases = cases + LARGE * gpu.is_real
     expected = dataclasses.replace(cpu, program=gpu.program).run(bundle(cases))
     variants = 16 if real_gpu() else 2
-    force_each_variant(as_card(gpu, architecture), family, "fp16", cases, expected, variants)
+    force_each_variant(gpu, family, "fp16", cases, expected, variants)
 
 
 def two_layers(model, x):
@@ -56,15 +48,22 @@ def two_layers(model, x):
     return model
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "sm_90", "sm_120"])
+@pytest.mark.parametrize("architecture", ["sm_90"])
 def test_only_the_input_is_copied(cpu, architecture):
     model = Model()
     two_layers(model, model.input(noise(1, 8, 32, 48, 48)))
-    assert len(cpu.inspect(model, "--fp16", architecture=architecture)) == 3
+    assert len(cpu.inspect(model, "--fp16", "--tactic=planes", architecture=architecture)) == 3
+    guessed = cpu.inspect(model, "--fp16", architecture=architecture)
+    assert not any("planes" in launch["tactic"] for launch in guessed)
 
 
-def test_sizes_may_vary(gpu):
-    model = Model()
+def test_sizes_may_vary(gpu, tmp_path):
+    gpu, model, engine = as_architecture(gpu, "sm_90"), Model(), tmp_path / "model.engine"
     two_layers(model, varying(model, "n", 8, "planes", 16, 16))
-    feeds = feeds_at(model, n=[2, 1, 2], planes=[3, 2, 4])
-    assert not assert_right_in_a_row(gpu, model, feeds, 4e-3, precision="fp16").pins
+    [name], feeds = model.feeds, feeds_at(model, n=[2, 3], planes=[3, 2])
+    shapes = f"--minShapes={name}:2x8x2x16x16", f"--maxShapes={name}:3x8x4x16x16"
+    flags = "--fp16", "--noTuning", "--tactic=planes"
+    gpu.run(model, *flags, *shapes, f"--saveEngine={engine}", inputs=feeds[0])
+    assert "planes" in gpu.inspect(engine)[-1]["tactic"]
+    [actual] = outcomes_in_a_row(gpu, engine.read_bytes(), feeds[1:])
+    assert_l2(actual, oracle(model, feeds[1]), 2e-3)
