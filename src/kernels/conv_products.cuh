@@ -13,8 +13,10 @@ enum {
 constexpr int BLOCKS = TILE_M / WARPS_M / 16, COLUMNS = TILE_N / WARPS_N;
 constexpr int STEP_VECTORS = STEP_BYTES / VECTOR_BYTES, STEPS = DEPTH / STEP_VECTORS;
 
-// Overlapped, the runs of a halo's steps would spill.
-constexpr bool UNROLLS_STEPS = ARITHMETIC != BY_FMA && !(ARITHMETIC == BY_SHORT_SUMS && HALO);
+// Overlapped, a halo's steps would spill their runs, or the operands that they round.
+constexpr bool HOLDS_MORE =
+    ARITHMETIC == BY_SHORT_SUMS || (IS_SAME<Element, float> && !USES_TMA && STEPS > 1);
+constexpr bool UNROLLS_STEPS = ARITHMETIC != BY_FMA && !(HALO && HOLDS_MORE);
 constexpr bool UNROLLS_TAPS = !HALO || (TAPS <= 11 && ARITHMETIC != BY_SPLIT_TF32);
 // How often a stage gives its caller a turn: once at first, or if no loop is left, after each load
 // of the filter's fragments.

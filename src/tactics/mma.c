@@ -47,7 +47,7 @@ bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v) {
         return false;
     fi__cut_mma_pixels(conv, v);
     v->most_split_blocks = fi__most_split_blocks(conv, f);
-    v->rounds_operands = conv->type == FI_F32 && !uses_tma;
+    v->rounds_operands = conv->type == FI_F32;
     v->stage_taps = f->has_halo ? conv->all_taps : 1;
     v->tap_vectors = uses_tma ? fi__round_up(vectors, f->depth) : vectors;
     v->stage_count = fi__ceil_div(conv->all_taps / v->stage_taps * v->tap_vectors, f->depth);
@@ -86,7 +86,7 @@ static fi__tile fi__mma_tile(const fi__card *card, const fi__mma_variant *v) {
                      threads,
                      v->occupancy,
                      sums + loop + kept + others,
-                     loop,
+                     loop / 2, /* the rest go to addresses */
                      0};
     return tile;
 }
