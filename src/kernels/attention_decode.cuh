@@ -3,7 +3,8 @@
 // A row is one query of one head. A block has ROWS of those that share a key head, and SLICES warps
 // for each. The keys are split among `splits` blocks, and go straight from memory to registers. The
 // parts of the online softmax are merged in a fixed order: within each block, and then by the last
-// block to finish. If the splits are a CLUSTER, they share out the rows instead, and merge, in shared memory.
+// block to finish. If the splits are a CLUSTER, they share out the rows instead, and merge, in
+// shared memory.
 //
 // Settings: the types Query, Key, Value, Bias, Output and Weight; WIDTH and VALUE_WIDTH, in
 // multiples of 8, and OUTPUT_WIDTH; KEY_STRIDE and VALUE_STRIDE, in bytes, or 0 if they vary;
@@ -28,7 +29,7 @@ struct Result : Row {
 
     template <class Finish> DEVICE void store_weights(float shift, Finish finish) const {
         constexpr int COUNT = 16; // loads in flight
-        const KeyRange range = Operands{*this}.find_range();
+        const KeyRange range = Operands{{*this}}.find_range();
         const float *scores = (const float *)a.scores + first_weight();
 #pragma unroll 1
         for (int first = threadIdx.x % ROW_THREADS; first < a.keys; first += COUNT * ROW_THREADS) {
@@ -60,7 +61,7 @@ struct Splits {
     const Result &row;
     const u32 barrier = shared_address(spare_partials() + TURNS * CLUSTER);
 
-    DEVICE bool has_work() const { return true; }
+    static DEVICE bool has_work(const Row &) { return true; }
 
     // A block's memory exists only once it has started.
     DEVICE void prepare() const {
@@ -79,8 +80,7 @@ struct Splits {
         const int rank = own_row() % CLUSTER;
         Partial *const parts = spare_partials() + own_row() / CLUSTER * CLUSTER;
         const auto send = [&](float &to, float x) {
-            send_in_cluster(in_block(rank, shared_address(&to)), x,
-                            in_block(rank, barrier));
+            send_in_cluster(in_block(rank, shared_address(&to)), x, in_block(rank, barrier));
         };
         Partial &own = parts[row.split];
         merged.each_column<VALUE_WIDTH>([&](int at, float total) { send(own.totals[at], total); });
@@ -98,7 +98,7 @@ struct Splits {
     const Arguments &a = row.a;
     const int busy_splits = min(a.splits, (a.keys + DEALT_KEYS - 1) / DEALT_KEYS);
 
-    DEVICE bool has_work() const { return row.split < busy_splits; }
+    static DEVICE bool has_work(const Row &row) { return row.split * DEALT_KEYS < row.a.keys; }
     DEVICE void prepare() const {}
 
     DEVICE Partial *partials() const {
@@ -151,13 +151,15 @@ extern "C" __global__
 __launch_bounds__(THREADS) void attention_decode(const __grid_constant__ Arguments given) {
     admit_later_kernel();
     const Arguments a = resolved(given);
-    const Result row{{a, own_row()}};
+    const Cache cache{{a, own_row()}};
+    if (cache.group >= a.groups || !Splits::has_work(cache)) return;
+        // Every kernel's writes go through L2, so this is safe before the wait. Under a window, the
+        // first keys are likely to lie before it. Unrolled, the loop would sink below what follows.
+#pragma unroll 1
+    for (int step = 0; step < 2 * !HAS_BEGINS; step++) prefetch_step(cache, step);
+    const Result row{cache};
     const Splits splits{row};
-    if (row.group >= a.groups || !splits.has_work()) return;
     const Walk walk{a};
-    // Every kernel's writes go through L2, so this is safe before the wait. Under a window, the
-    // first keys are likely to lie before it.
-    UNROLL for (int step = 0; step < 2 * !HAS_BEGINS; step++) walk.prefetch_step(step);
     splits.prepare();
 
     await_earlier_kernels();

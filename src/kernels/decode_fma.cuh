@@ -24,35 +24,33 @@ DEVICE float reduce_scatter(float (&terms)[DEPTH]) {
     return terms[0];
 }
 
+// Calls `take` with each of a team's keys in the step that starts at `first`, and its key and value
+// in memory. One load of a warp covers neighbouring keys.
+template <class Take> DEVICE void each_key(const Cache &cache, int first, Take take) {
+    const int key = first + team_in_row();
+    const char *key_at = settled(KeyPart::start_in(cache.keys) + key * cache.key_stride),
+               *value_at = settled(ValuePart::start_in(cache.values) + key * cache.value_stride);
+    UNROLL for (int depth = 0; depth < DEPTH; depth++) {
+        const int ahead = depth * ROW_TEAMS;
+        take(depth, key + ahead, key_at + ahead * cache.key_stride,
+             value_at + ahead * cache.value_stride);
+    }
+}
+
+DEVICE void prefetch(const Cache &cache, int first, int end) {
+    if (cache.row_in_block || first >= end) return;
+    each_key(cache, first, [&](int, int key, const char *key_at, const char *value_at) {
+        if (key < end) KeyPart::prefetch(key_at), ValuePart::prefetch(value_at);
+    });
+}
+
+DEVICE void prefetch_step(const Cache &cache, int step) {
+    prefetch(cache, (cache.split + step * cache.a.splits) * STEP, cache.a.keys);
+}
+
 struct Walk {
     const Arguments &a;
-    const Operands row{{a, own_row()}};
-    const char *const keys = settled(KeyPart::start_in(row.keys));
-    const char *const values = settled(ValuePart::start_in(row.values));
-
-    // Calls `take` with each of a team's keys in the step that starts at `first`, and its key and
-    // value in memory. One load of a warp covers neighbouring keys.
-    template <class Take> DEVICE void each_key(int first, Take take) const {
-        const int key = first + team_in_row();
-        const char *key_at = settled(keys + key * row.key_stride),
-                   *value_at = settled(values + key * row.value_stride);
-        UNROLL for (int depth = 0; depth < DEPTH; depth++) {
-            const int ahead = depth * ROW_TEAMS;
-            take(depth, key + ahead, key_at + ahead * row.key_stride,
-                 value_at + ahead * row.value_stride);
-        }
-    }
-
-    DEVICE void prefetch(int first, int end) const {
-        if (row.row_in_block || first >= end) return;
-        each_key(first, [&](int, int key, const char *key_at, const char *value_at) {
-            if (key < end) KeyPart::prefetch(key_at), ValuePart::prefetch(value_at);
-        });
-    }
-
-    DEVICE void prefetch_step(int step) const {
-        prefetch((row.split + step * a.splits) * STEP, a.keys);
-    }
+    const Operands row{{{a, own_row()}}};
 
     // All loads come first, so that a step waits for memory once.
     DEVICE void take_step(Softmax &softmax, KeyRange range, int first) const {
@@ -60,14 +58,14 @@ struct Walk {
         KeyPart key_parts[DEPTH];
         ValuePart value_parts[DEPTH];
         query_part.load(row.asked, true);
-        each_key(first, [&](int depth, int key, const char *key_at, const char *value_at) {
+        each_key(row, first, [&](int depth, int key, const char *key_at, const char *value_at) {
             key_parts[depth].load(key_at, range.holds(key));
             value_parts[depth].load(value_at, range.holds(key));
         });
         const int own = first + threadIdx.x % DEPTH * ROW_TEAMS + team_in_row();
         const bool is_seen = range.holds(own);
         const Masks masks = row.masks_at(own, is_seen);
-        prefetch(first + 2 * a.splits * STEP, range.end);
+        prefetch(row, first + 2 * a.splits * STEP, range.end);
 
         float products[DEPTH] = {}, scores[DEPTH];
         UNROLL for (int i = 0; i < KeyPart::COUNT; i++) {

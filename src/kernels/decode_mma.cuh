@@ -161,29 +161,37 @@ struct Step {
     }
 };
 
+// From one of a warp's tiles to the next.
+DEVICE int tile_stride(const Arguments &a) { return WARPS * a.splits * DEALT_KEYS; }
+
+DEVICE int first_key(const Row &row, int warp) {
+    return (warp * row.a.splits + row.split) * DEALT_KEYS;
+}
+
+// Half of the warp has the keys, and half the values.
+DEVICE void prefetch(const Cache &cache, int first, int end) {
+    constexpr int LINE = 128 / sizeof(Key);
+    const bool has_values = threadIdx.x & DEALT_KEYS;
+    UNROLL for (int depth = 0; depth < DEPTH; depth++) {
+        const int key = first + depth * tile_stride(cache.a) + threadIdx.x % DEALT_KEYS;
+        const char *from = has_values ? cache.values + key * cache.value_stride
+                                      : cache.keys + key * cache.key_stride;
+        UNROLL for (int at = 0; at < WIDTH || at < VALUE_WIDTH;
+                    at += LINE) if (key < end && at < (has_values ? VALUE_WIDTH : WIDTH))
+            prefetch_to_l2((const Key *)from + at);
+    }
+}
+
+DEVICE void prefetch_step(const Cache &cache, int step) {
+    prefetch(cache, first_key(cache, threadIdx.x / 32) + step * DEPTH * tile_stride(cache.a),
+             cache.a.keys);
+}
+
 struct Walk {
     const Arguments &a;
-    const Operands row{{a, own_team()}};
+    const Operands row{{{a, own_team()}}};
     // The shuffle tells the compiler that a warp agrees on its tiles.
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    const int start = (warp * a.splits + row.split) * DEALT_KEYS,
-              stride = WARPS * a.splits * DEALT_KEYS;
-
-    // Half of the warp has the keys, and half the values.
-    DEVICE void prefetch(int first, int end) const {
-        constexpr int LINE = 128 / sizeof(Key);
-        const bool has_values = threadIdx.x & DEALT_KEYS;
-        UNROLL for (int depth = 0; depth < DEPTH; depth++) {
-            const int key = first + depth * stride + threadIdx.x % DEALT_KEYS;
-            const char *from =
-                has_values ? row.values + key * row.value_stride : row.keys + key * row.key_stride;
-            UNROLL for (int at = 0; at < WIDTH || at < VALUE_WIDTH;
-                        at += LINE) if (key < end && at < (has_values ? VALUE_WIDTH : WIDTH))
-                prefetch_to_l2((const Key *)from + at);
-        }
-    }
-
-    DEVICE void prefetch_step(int step) const { prefetch(start + step * DEPTH * stride, a.keys); }
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), stride = tile_stride(a);
 
     // Returns where the rows' keys end. All loads come first, so that a step waits for memory once.
     DEVICE int take_step(WarpSoftmax &softmax, int first, int end) const {
@@ -192,7 +200,7 @@ struct Walk {
         query_part.load(row.asked, true);
         const KeyRange range = row.find_range();
         step.each_tile([&](Tile &tile) { tile.load(row, end - 1); });
-        if (first + 2 * DEPTH * stride < end) prefetch(first + 2 * DEPTH * stride, end);
+        if (first + 2 * DEPTH * stride < end) prefetch(row, first + 2 * DEPTH * stride, end);
 
         const KeyRange seen = joined_over_rows(range);
         const Queries queries(query_part);
@@ -208,7 +216,7 @@ struct Walk {
     DEVICE Merged<PARTS> attend() const {
         // Unless there is a window, the first keys are loaded without waiting for the ends.
         auto [begin, end] = HAS_BEGINS ? joined_over_rows(row.find_range()) : KeyRange{0, a.keys};
-        int first = start;
+        int first = first_key(row, warp);
         if (HAS_BEGINS && begin >= first + DEALT_KEYS)
             first += ((begin - first - DEALT_KEYS) / stride + 1) * stride;
         WarpSoftmax softmax;

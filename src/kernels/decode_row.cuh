@@ -21,12 +21,16 @@ struct Row {
     DEVICE i64 first_weight() const { return i64(head * a.queries + query) * a.keys; }
 };
 
-// Addresses are ready before the wait, so that loads follow it at once.
-struct Operands : Row {
-    const char *const asked = settled(QueryPart::start_in(ROW(query)));
+// The same for all the rows of a block.
+struct Cache : Row {
     const char *const keys = settled(MATRIX(key)), *const values = settled(MATRIX(value));
     const i64 key_stride = KEY_STRIDE ? KEY_STRIDE : a.key_stride;
     const i64 value_stride = VALUE_STRIDE ? VALUE_STRIDE : a.value_stride;
+};
+
+// Addresses are ready before the wait, so that loads follow it at once.
+struct Operands : Cache {
+    const char *const asked = settled(QueryPart::start_in(ROW(query)));
     const char *const biases =
         HAS_BIAS ? settled(BIAS_IS_SPLIT ? MATRIX(bias) : ROW(bias)) : nullptr;
     const char *const masks =
