@@ -8,6 +8,8 @@
 /* What a candidate must be guessed to win by, over those that the layer has taken. */
 #define FI__TOLL_IF_COMPILED 1.03
 #define FI__TOLL_TO_COMPILE 1.15
+/* What one must win by in a step, if it slows the launches after it. */
+#define FI__TOLL_TO_DISTURB 1.5
 /* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
    each new shape. */
 #define FI__BLAS_HOST_MICROSECONDS 9
@@ -95,10 +97,19 @@ static fi__kernel_list fi__new_kernels(fi__lowering *l, const fi__planner *plann
     return kernels;
 }
 
+/* A tile leaves L1 small on each multiprocessor until that is next idle, which in a step may be
+   never. Products that stream their weights through L1 then take half as long again. */
+static bool fi__disturbs_step(fi__launches launches) {
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->gemm || (launch->kernel && launch->kernel->prefers_shared_memory)) return true;
+    return false;
+}
+
 static fi__offer fi__make_offer(fi__lowering *l, const fi__planner *planner, const fi__group *group,
-                                const fi__estimate *e) {
+                                const fi__estimate *e, bool is_step) {
     fi__launches launches = fi__try_candidate(l, group, e->candidate);
     fi__offer offer = {e->candidate, e->microseconds, fi__new_kernels(l, planner, e, launches)};
+    if (is_step && fi__disturbs_step(launches)) offer.microseconds *= FI__TOLL_TO_DISTURB;
     if (e->is_taken) return offer;
     /* The kernels that fill weights are few and small, so they take no toll. */
     fi__split_off_setup(l->job, &launches);
@@ -119,7 +130,7 @@ fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, con
         if (!e->is_known && strangers++ >= FI__MOST_STRANGERS &&
             e->microseconds * FI__TOLL_TO_COMPILE >= offers.best.microseconds)
             continue;
-        fi__offer offer = fi__make_offer(l, planner, group, e);
+        fi__offer offer = fi__make_offer(l, planner, group, e, problem->is_step);
         if (offer.microseconds < offers.best.microseconds) offers.best = offer;
         if (offer.microseconds < offers.ready.microseconds && !offer.new_kernels.count)
             offers.ready = offer;

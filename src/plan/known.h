@@ -25,10 +25,9 @@ typedef struct fi__problem {
     fi__key bucket;
     bool is_symbolic;                /* the plan is, though the layer's own sizes may be fixed */
     const fi__tuning_result *result; /* or NULL */
-    /* It is a product of few rows, or attention, in a loop's step, and takes the cost model's best.
-       It starts early and finds its operands in no cache, so a time taken alone misleads. And one
-       borrowed tile slows a whole step: it leaves L1 small on each multiprocessor until that is
-       idle. */
+    /* It is a product of few rows, or attention, in a loop's step. That starts early and finds its
+       operands in no cache, so a time taken alone misleads. And it runs so often that the cost
+       model's best is always worth compiling. */
     bool is_step;
 } fi__problem;
 

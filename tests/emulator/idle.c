@@ -44,6 +44,7 @@ int cuDeviceGetAttribute(int *value, int attribute) {
     case FI__CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = 0, 0;
     case FI__CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return *value = 132, 0;
     case FI__CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return *value = 227 << 10, 0;
+    case FI__CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return *value = 50 << 20, 0;
     case FI__CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return *value = 1980000, 0;
     case FI__CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return *value = 2619000, 0;
     case FI__CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return *value = 5120, 0;

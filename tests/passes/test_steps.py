@@ -133,3 +133,16 @@ def test_each_weight_is_held_once(dtype, precision, size):
     assert not [outcome for outcome in outcomes if isinstance(outcome, str)]
     elements = sum(np.prod(each.dims) for each in decoder.model.initializers)
     assert held.weight_bytes <= 1.05 * size * elements
+
+
+@pytest.mark.parametrize(("heads", "inner", "tuning"), [(16, 4096, True), (64, 64, False)])
+def test_a_step_takes_no_tile_among_its_products(heads, inner, tuning):
+    """Neither one that the prompt has had compiled, nor one that is guessed a little faster."""
+    decoder = Decoder(1, heads, key_heads=8, head_width=64, inner=inner, dtype=np.float16)
+    cache = np.zeros((16, decoder.key_heads, 32, decoder.head_width), np.float16)
+    prompt, step = decoder.feed(np.ones((16, 32)), 32), decoder.feed(np.ones((16, 33)), 1)
+    whole = dict.fromkeys(decoder.model.feeds, cache) | step
+    calls = [("run", None, prompt), ("run", None, step), ("profile", whole)]
+    outcomes = outcomes_of(idle_device(), decoder.bytes(), calls, precision="fp16", tuning=tuning)
+    families = {launch.tactic.split(".")[0] for launch in outcomes[-1].launches}
+    assert families - {"map", "reduce", "arguments"} == {"gemv", "attention"}
