@@ -135,6 +135,7 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
         tactic->propose(l, group, choices);
         while (first < choices->candidates.count)
             choices->candidates.items[first++].tactic = tactic;
+        fi__hold_back_unfitted(choices); /* the next family may set its guesses by these */
     }
     FI__EACH (fi__candidate, candidate, choices->candidates) {
         if (group->prologue && !candidate->runs_prologue)

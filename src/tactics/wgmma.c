@@ -493,7 +493,8 @@ static void fi__propose_wgmma_forms(fi__lowering *l, const fi__planar_conv *conv
                 fi__plan_stages(l->card, &typical, &v))
                 fi__propose(l, choices, form->name,
                             fi__wgmma_microseconds(l, &typical, &v) + copying, fi__build_wgmma,
-                            form);
+                            form)
+                    ->is_unfitted = form->teams > 0;
     }
 }
 
@@ -528,7 +529,8 @@ void fi__propose_wgmma_moments(fi__lowering *l, const fi__group *group, fi__choi
     for (int i = 0, count = choices->candidates.count; i < count; i++) {
         const fi__candidate plain = choices->candidates.items[i];
         const fi__wgmma_form *f = (const fi__wgmma_form *)plain.variant;
-        if (plain.build != fi__build_wgmma || fi__cluster_size(f) > 1) continue;
+        if (plain.build != fi__build_wgmma || fi__cluster_size(f) > 1 || plain.is_unfitted)
+            continue;
         if (fi__wgmma_can_read_planes(&stacked, f) != f->reads_planes) continue;
         const fi__planar_conv *conv = f->reads_planes ? &in_place : &stacked;
         const fi__tile tile = fi__wgmma_tile(f);

@@ -115,7 +115,7 @@ def test_the_tiles_with_most_sums(nvrtc, cpu, family, architecture):
 
     largest = {}
     variants = [name for name in block(family)["candidates"] if name.startswith(family)]
-    variants = [name for name in variants if not re.search("share|split", name)]
+    variants = [name for name in variants if not re.search("share|split|coop|ping", name)]
     for name in sorted(variants, key=area):
         largest[name[name.find(".g") + 1 :]] = name
     assert len(largest) >= 5
@@ -133,6 +133,25 @@ def test_tiles_that_may_recompute_a_nan(nvrtc, cpu, family):
     (launch,) = (launch for launch in launches if "IS_PADDED = 1" in launch["source"])
     assert launch["tactic"].startswith(family)
     check_compiles(nvrtc, launch, "sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("tactic", "registers"),
+    [
+        ("wgmma.im2col.128x128x128.g1.o1.pingpong", 168),
+        ("wgmma.halo.192x128x128.g3.o1.cooperative", 128),
+        ("attention.wgmma.pingpong.192x128", 128),
+    ],
+)
+def test_warpgroups_that_trade_registers(nvrtc, cpu, tactic, registers):
+    """With fewer at the start, one of them would wait for ever."""
+    model = residual_block(128, 24)
+    x = model.input(np.ones((2, 200, 64), np.float16))
+    scores = model.node("MatMul", x, model.node("Transpose", x, perm=[0, 2, 1]))
+    model.output(model.node("MatMul", model.node("Softmax", scores), x))
+    launches = cpu.inspect(model, "--fp16", f"--tactic={tactic}", architecture="sm_90a")
+    launch = next(launch for launch in launches if launch["tactic"] == tactic)
+    assert f"Used {registers} registers" in check_compiles(nvrtc, launch, "sm_90a")
 
 
 @pytest.mark.parametrize("cluster", ["share2", "split2", "split8"])

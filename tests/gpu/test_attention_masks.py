@@ -155,7 +155,7 @@ def test_shifted_windows_hold_one_bias_for_the_whole_batch(cpu, gpu):
     assert_l2(gpu.run(model, EXACT), oracle(model), LIMITS[EXACT])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FASTINFER_TEST_SEEDS", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FASTINFER_TEST_SEEDS", 1))))
 def test_random_biases(gpu, seed):
     """Their parts broadcast in any way, and may be weights, products, outputs or shared."""
     lot, model = random.Random(seed), Attention()

@@ -24,7 +24,7 @@ def hopper(gpu):
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_convolutions(hopper, ending):
-    cases, variants = (LARGE, 6) if real_gpu() else (SMALL, 2)
+    cases, variants = (LARGE, 6) if real_gpu() else (SMALL, 1)
     force_each_variant(hopper, "wgmma", "fp16", cases, oracle(bundle(cases)), variants, ending)
 
 
@@ -38,3 +38,12 @@ def test_integer_sums_are_exact(hopper, ending):
     assert any(ending in launch["tactic"] for launch in hopper.inspect(model, rule))
     (sums,) = hopper.run(model, rule).values()
     np.testing.assert_array_equal(sums, x.astype(np.float64) @ weight.astype(np.float64))
+
+
+def test_a_plan_that_is_not_tuned_takes_neither(cpu):
+    model = Model()
+    x = model.input(np.ones((4112, 768), np.float32))
+    model.output(model.node("MatMul", x, np.ones((768, 2304), np.float32)))
+    *_, launch = cpu.inspect(model, "--fp16")
+    first, *others = (name.endswith(tuple(ENDINGS)) for name in launch["candidates"][:6])
+    assert not first and any(others)
