@@ -50,10 +50,9 @@ struct Loader {
         if (threadIdx.x || !stage.is_wanted) return;
         const int tap = HALO ? 0 : divide(stage.number * DEPTH, a.by_tap_vectors);
         const int bytes = (stage.number * DEPTH - tap * a.tap_vectors) * VECTOR_BYTES;
-        const Source from = source_of(a, n, group_bytes(a, slice) + bytes);
-        const int channel = from.bytes / sizeof(Element);
+        const int channel = (group_bytes(a, slice) + bytes) / sizeof(Element);
         arrive_expecting(stage.barrier, (BOX + FILTER_ROWS) * ROW_BYTES);
-        if (HALO) copy_box(stage.to, a.input, channel, x, y, from.image, stage.barrier);
+        if (HALO) copy_box(stage.to, a.input, channel, x, y, n, stage.barrier);
         else
             copy_tap(stage.to, a.input, channel, x, y, n, tap % TAPS_X * a.dilation_x,
                      tap / TAPS_X * a.dilation_y, stage.barrier);

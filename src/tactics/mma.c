@@ -25,11 +25,6 @@ static void fi__cut_mma_pixels(const fi__planar_conv *conv, fi__mma_variant *v) 
     v->tiles = fi__size_times(v->pixel_tiles, fi__ceil_div(conv->outputs, f->columns));
 }
 
-bool fi__mma_reads_planes(const fi__planar_conv *conv, const fi__mma_variant *v) {
-    int vectors = v->manner->uses_tma ? v->form->depth : 1;
-    return v->form->has_halo && fi__can_read_planes(conv, vectors * FI__VECTOR_BYTES);
-}
-
 /* Their partial sums add to the plan's working memory, so they are kept to 1 MiB, or to a quarter
    of a large filter. The counters must suffice too. */
 static int64_t fi__most_split_blocks(const fi__planar_conv *conv, const fi__mma_form *f) {
@@ -186,7 +181,7 @@ void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate 
     fi__mma_variant v = *(const fi__mma_variant *)candidate->variant;
     fi__planar_conv conv;
     fi__as_planar_conv(l, group->anchor, &conv);
-    if (fi__mma_reads_planes(&conv, &v)) conv = fi__reading_planes(l->g, group->anchor, &conv);
+    if (v.manner->reads_planes) conv = fi__reading_planes(l->g, group->anchor, &conv);
     fi__cut_mma_tiles(&conv, &v);
     fi__tile tile = fi__mma_tile(l->card, &v);
     fi__planar_input input = fi__planar_input_of(l, &conv);

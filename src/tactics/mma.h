@@ -14,21 +14,22 @@ typedef enum fi__arithmetic {
     FI__PLAIN_ARITHMETIC
 } fi__arithmetic;
 
-/* The ways to run one form. X(ending of its name, splits, is persistent, uses TMA, has short sums)
+/* The ways to run one form. X(name, splits, is persistent, uses TMA, has short sums, reads planes)
  */
 #define FI__MMA_MANNERS(X, form)                                                                   \
-    X(form, 1, false, false, false)                                                                \
-    X(form ".split2", 2, false, false, false)                                                      \
-    X(form ".split4", 4, false, false, false)                                                      \
-    X(form ".split8", 8, false, false, false)                                                      \
-    X(form ".persistent", 1, true, false, false)                                                   \
-    X(form ".tma", 1, true, true, false)                                                           \
-    X(form ".sum16", 1, false, false, true)
+    X(form, 1, false, false, false, false)                                                         \
+    X(form ".split2", 2, false, false, false, false)                                               \
+    X(form ".split4", 4, false, false, false, false)                                               \
+    X(form ".split8", 8, false, false, false, false)                                               \
+    X(form ".persistent", 1, true, false, false, false)                                            \
+    X(form ".tma", 1, true, true, false, false)                                                    \
+    X("planes." form, 1, false, false, false, true)                                                \
+    X(form ".sum16", 1, false, false, true, false)
 
 typedef struct fi__mma_manner {
     const char *name;
     int splits;
-    bool is_persistent, uses_tma, has_short_sums;
+    bool is_persistent, uses_tma, has_short_sums, reads_planes;
 } fi__mma_manner;
 
 #define FI__COUNT_MANNER(...) +1
@@ -58,8 +59,6 @@ typedef struct fi__mma_variant {
 
 /* Takes a variant with its first three members set. False if it does not suit the convolution. */
 FI__LIB bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v);
-/* Only a tile with a halo lies in one plane. */
-FI__LIB bool fi__mma_reads_planes(const fi__planar_conv *conv, const fi__mma_variant *v);
 /* Sets its stages and occupancy. False if the card has no room for it. */
 FI__LIB bool fi__fit_mma_stages(const fi__card *card, fi__mma_variant *v);
 FI__LIB fi__size fi__mma_splits(const fi__mma_variant *v);

@@ -122,8 +122,8 @@ static bool fi__allows_manner(const fi__lowering *l, const fi__mma_variant *v) {
 static void fi__propose_variant(fi__lowering *l, fi__choices *choices, const fi__planar_conv *conv,
                                 fi__mma_variant v) {
     /* Plain numbers, so that hundreds of candidates make no formulas. */
-    fi__planar_conv typical = fi__conv_at(conv, fi__guess), largest = fi__conv_at(conv, fi__most);
-    typical.reads_planes = fi__mma_reads_planes(conv, &v);
+    const fi__planar_conv typical = fi__conv_at(conv, fi__guess),
+                          largest = fi__conv_at(conv, fi__most);
     if (!fi__allows_manner(l, &v) || !fi__cut_mma_tiles(&largest, &v) ||
         !fi__fit_mma_stages(l->card, &v) ||
         (v.manner->splits > 1 && v.manner->splits * FI__FEWEST_STAGES_IN_A_SPLIT > v.stage_count))
@@ -131,7 +131,7 @@ static void fi__propose_variant(fi__lowering *l, fi__choices *choices, const fi_
     fi__cut_mma_tiles(&typical, &v);
     double microseconds =
         fi__toll_beside_wgmma(l, conv, &v) * fi__mma_microseconds(l, &typical, &v);
-    fi__propose(l, choices, v.manner->name, microseconds + fi__copying_microseconds(l, &typical),
+    fi__propose(l, choices, v.manner->name, microseconds + fi__copying_microseconds(l, conv),
                 fi__build_mma, FI__COPY(l->job, &l->job->scratch, fi__mma_variant, &v, 1));
 }
 
@@ -143,9 +143,12 @@ static void fi__propose_forms(fi__lowering *l, fi__choices *choices, const fi__p
         int columns = v.form->columns;
         if (!fi__suits_groups(conv, columns) || (columns >= 2 * conv->outputs && columns > 32))
             continue;
+        /* Only a tile with a halo lies in one plane. */
+        if (conv->reads_planes && !v.form->has_halo) continue;
         for (v.manner = v.form->manners; v.manner < v.form->manners + FI__MMA_MANNER_COUNT;
              v.manner++)
-            fi__propose_variant(l, choices, conv, v);
+            if (v.manner->reads_planes == conv->reads_planes)
+                fi__propose_variant(l, choices, conv, v);
     }
 }
 
@@ -169,6 +172,18 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
                       is_split ? FI__SPLIT_TF32 : FI__ONE_MMA);
     if (fi__allows_short_sums(l, anchor))
         fi__propose_forms(l, choices, &conv, fi__mma_forms, count, FI__SHORT_SUMS);
+}
+
+void fi__propose_planes_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    int first = choices->candidates.count;
+    fi__planar_conv conv;
+    if (fi__rank(group->anchor) != 5 || !fi__suits_tensor_cores(l, group->anchor) ||
+        !fi__as_planar_conv(l, group->anchor, &conv) ||
+        !fi__can_read_planes(&conv, FI__VECTOR_BYTES))
+        return;
+    conv = fi__reading_planes(l->g, group->anchor, &conv);
+    fi__propose_forms(l, choices, &conv, fi__mma_forms, FI__COUNT(fi__mma_forms), FI__ONE_MMA);
+    fi__leave_planes_to_tuner(choices, first);
 }
 
 void fi__propose_fma(fi__lowering *l, const fi__group *group, fi__choices *choices) {

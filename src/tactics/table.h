@@ -24,6 +24,7 @@ enum {
     X("mma",              fi__propose_mma,          FI__PRODUCTS,   0,             "tiles",  false) \
     X("fma",              fi__propose_fma,          FI__PRODUCTS,   0,             "fma",    false) \
     X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles",  false) \
+    X("planes.mma",       fi__propose_planes_mma,   1 << FI__CONV,  0,             "planes", false) \
     X("planes.wgmma",     fi__propose_planes_wgmma, 1 << FI__CONV,  FI__HAS_WGMMA, "planes", false) \
     X("wgmma.moments",    fi__propose_wgmma_moments, 1 << FI__CONV, FI__HAS_WGMMA, "moments", false) \
     X("packed.mma",       fi__propose_packed_mma,   FI__PRODUCTS,   0,             "packed", false) \

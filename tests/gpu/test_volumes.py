@@ -28,7 +28,7 @@ LARGE = [
 @pytest.mark.parametrize(
     ("architecture", "family", "cases"),
     [
-        ("sm_86", "mma.halo", SMOOTH),
+        ("sm_86", "planes.mma", SMOOTH),
         ("sm_90", "planes.wgmma.halo", SMOOTH),
         ("sm_90", "planes.wgmma.im2col", STRIDED),
     ],
@@ -48,7 +48,7 @@ def two_layers(model, x):
     return model
 
 
-@pytest.mark.parametrize("architecture", ["sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 def test_only_the_input_is_copied(cpu, architecture):
     model = Model()
     two_layers(model, model.input(noise(1, 8, 32, 48, 48)))
