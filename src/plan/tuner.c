@@ -145,7 +145,7 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
     fi__problem problem =
         fi__problem_of(t->job, t->planner, t->environment, group, choices, t->is_symbolic);
     problem.is_step = fi__runs_in_steps(t->schedule) && !choices->is_forced &&
- (fi__has_few_rows(group->anchor) || fi__is_decoding(group->anchor));
+                      (fi__has_few_rows(group->anchor) || fi__is_decoding(group->anchor));
     const fi__known_tactic *taken = t->overrules ? NULL : fi__taken_tactic(&problem);
     if (!taken) {
         fi__decide_anew(t, l, group, choices, &problem);
