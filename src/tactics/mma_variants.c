@@ -52,8 +52,6 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
     double joining = v->manner->splits > 1 ? 3000 + splits * area / 16 : 0;
     double cycles = joining + fmax(blocks * (stages * busy + storing),
                                    waves * (stages * latency + storing + 1500));
-    /* No timings tell what these gain, so it is left to the tuner to prefer them. */
-    cycles *= 1 + 0.03 * (v->manner->is_persistent + v->manner->uses_tma);
     double computing = 1.0294 * cycles / fi__sustained_cycles(card);
     /* The last term orders those that wait for memory. */
     double microseconds =
@@ -132,7 +130,8 @@ static void fi__propose_variant(fi__lowering *l, fi__choices *choices, const fi_
     double microseconds =
         fi__toll_beside_wgmma(l, conv, &v) * fi__mma_microseconds(l, &typical, &v);
     fi__propose(l, choices, v.manner->name, microseconds + fi__copying_microseconds(l, conv),
-                fi__build_mma, FI__COPY(l->job, &l->job->scratch, fi__mma_variant, &v, 1));
+                fi__build_mma, FI__COPY(l->job, &l->job->scratch, fi__mma_variant, &v, 1))
+        ->is_unfitted = v.manner->is_persistent || conv->is_batched;
 }
 
 static void fi__propose_forms(fi__lowering *l, fi__choices *choices, const fi__planar_conv *conv,
