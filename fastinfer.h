@@ -4457,9 +4457,11 @@ enum {
     FI__HAS_MMA = 1, /* mma.sync m16n8k16, TF32, bfloat16 and cp.async; Turing has m16n8k8 */
     /* Programmatic dependent launch (PDL): a kernel may start while the one before it finishes. */
     FI__HAS_PDL = 2,
-    FI__HAS_WGMMA = 4,                   /* with TMA and thread block clusters */
-    FI__HAS_FP8 = 8,                     /* tensor cores that multiply 8-bit floats */
-    FI__ONE_ARCHITECTURE = FI__HAS_WGMMA /* what the option `portable` does without */
+    FI__HAS_WGMMA = 4, /* with thread block clusters */
+    FI__HAS_FP8 = 8,   /* tensor cores that multiply 8-bit floats */
+    FI__HAS_TMA = 16,  /* the tensor memory accelerator */
+    FI__ONE_ARCHITECTURE = FI__HAS_WGMMA,
+    FI__NOT_PORTABLE = FI__HAS_WGMMA | FI__HAS_TMA /* what the option `portable` does without */
 };
 
 /* Arithmetic that has a rate of its own. TF32, half precision and bytes are on the tensor cores. */
@@ -4568,6 +4570,7 @@ enum {
     FI__CU_MEM_LOCATION_TYPE_DEVICE = 1,
     FI__CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9,
+    FI__CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14,
     FI__CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
     FI__CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FI__CU_STREAM_NON_BLOCKING = 1,
@@ -5444,7 +5447,7 @@ fi__card fi__typical_card(int capability) {
     enum {
         AMPERE = FI__HAS_MMA,
         ADA = AMPERE | FI__HAS_FP8,
-        LATER = ADA | FI__HAS_PDL,
+        LATER = ADA | FI__HAS_PDL | FI__HAS_TMA,
         HOPPER = LATER | FI__HAS_WGMMA
     };
     /* The tensor cores' rates are those of workstation cards; see fi__correct_card. */
@@ -5687,6 +5690,7 @@ typedef struct fi__kernel {
     bool is_quick;           /* to compile */
     bool is_wanted;          /* a plan that is being made counts on it, and will have it loaded */
     bool prefers_shared_memory; /* over L1, so that the next kernel finds room to start */
+    bool has_large_clusters;    /* of more blocks than every card allows */
 } fi__kernel;
 
 typedef FI__ARRAY(fi__kernel *) fi__kernel_list;
@@ -5862,6 +5866,9 @@ static int fi__load_binary(fi__job *job, const fi__device *device, fi__kernel *k
     if (kernel->prefers_shared_memory || percent < 100)
         FI__CUDA(job, device, cuFuncSetAttribute, function,
                  FI__CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent);
+    if (kernel->has_large_clusters)
+        FI__CUDA(job, device, cuFuncSetAttribute, function,
+                 FI__CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     kernel->function = function;
     return 0;
 }
@@ -6885,9 +6892,9 @@ typedef struct fi__packed_rule {
 } fi__packed_rule;
 
 enum {
-    FI__PACKED_CODES,    /* uint8 [outputs, bytes of a row]: unsigned, the first in the low bits */
+    FI__PACKED_CODES,    /* uint8 [outputs, bytes of a row], the first in the low bits; or int8 */
     FI__PACKED_SCALES,   /* [outputs, blocks], of the result's type */
-    FI__PACKED_ZEROS,    /* the same, or uint8 */
+    FI__PACKED_ZEROS,    /* the same, or of the codes' type */
     FI__PACKED_CODEBOOK, /* [2 to the power of bits], of the result's type; may be left out */
     FI__PACKED_INPUTS
 };
@@ -6895,6 +6902,9 @@ enum {
 typedef struct fi__reduce_rule {
     fi__op op;     /* ADD, MUL, MIN or MAX */
     unsigned axes; /* one bit for each */
+    /* It is a moment of [images, channels, runs, pixels], and it does not matter which of a
+       channel's pixels each run has. */
+    int is_over_any_runs;
 } fi__reduce_rule;
 
 /* Running totals, each including its own element. */
@@ -6967,12 +6977,15 @@ typedef struct fi__attention_rule {
     /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
        the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
      */
-    int64_t weights_output;
+    int weights_output;
     int bias, mask; /* which input each is, or 0 */
     /* The same for the int32 bounds of the keys that a query sees. The keys and values from a
        head's last end on may hold anything. Begins are negated, so that the tuner's scratch data,
        which is positive, hides no keys. */
     int begins, ends;
+    /* And for a hint, in bool: within its bounds, neither bias nor mask changes a query's scores.
+     */
+    int unmasked;
     int sinks;           /* and for the float32 score of one more key, whose value is 0 */
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */
@@ -7342,6 +7355,8 @@ FI__LIB void fi__verify(const fi__graph *g, const char *after_pass);
 /* The operands of the maps QUANTIZE and DEQUANTIZE. */
 enum { FI__MAPPED, FI__SCALE, FI__ZERO_POINT };
 
+enum { FI__TOP_BIT = 0x80 };
+
 /* `scale` and `zero` have the type of `x`, and broadcast. NULL stands for 1 and for 0. */
 FI__LIB fi__value fi__quantize(fi__graph *g, fi__value x, fi__value scale, fi__value zero,
                                fi_type type);
@@ -7363,6 +7378,13 @@ static inline bool fi__decodes_levels(fi__value x) {
 /* fi__cast, but one number stays a number that is known. */
 FI__LIB fi__value fi__cast_parameter(fi__graph *g, fi__value parameter, fi_type type);
 
+/* The same bytes with their top bit flipped, as the other of int8 and uint8. */
+FI__LIB fi__value fi__flip_signedness(fi__graph *g, fi__value x);
+/* What that adds to a level. */
+static inline double fi__flip_shift(fi_type from) {
+    return from == FI_I8 ? FI__TOP_BIT : -FI__TOP_BIT;
+}
+
 static inline bool fi__is_fp8_operand(fi_type type) {
     return type == FI_F8_E4M3FN || type == FI_F8_E5M2;
 }
@@ -7379,19 +7401,31 @@ FI__LIB fi__value fi__packed(fi__graph *g, const fi__value *inputs, fi__packed_r
                              fi__size depth);
 /* The PACKED weight whose transpose is `operand`, [1, depth, outputs]; or NULL. */
 FI__LIB fi__value fi__transposed_packed(fi__value operand);
-static inline fi__value fi__packed_weight(fi__value anchor) {
-    return anchor->primitive == FI__MATMUL ? fi__transposed_packed(anchor->inputs[1]) : NULL;
+/* The PACKED weight that the right operand of matrix work is a view of; or NULL. */
+FI__LIB fi__value fi__packed_weight(fi__value anchor);
+static inline bool fi__has_signed_codes(fi__value packed) {
+    return packed->inputs[FI__PACKED_CODES]->type == FI_I8;
 }
+/* FI__PACKED_CODES or FI__PACKED_ZEROS. Signed ones rise by 128, to uint8. */
+FI__LIB fi__value fi__unsigned_part(fi__graph *g, fi__value packed, int part);
+
+/* The most taps of a filter that a kernel decodes as it reads. */
+enum { FI__MOST_PACKED_TAPS = 32 };
+
+/* The filter of `conv`, or with NULL a matmul's weight, as [outputs, depth]. A filter's depth runs
+   over taps, and then over channels, which are padded as a filter of bytes has them. */
+FI__LIB fi__value fi__as_weight_rows(fi__graph *g, fi__value conv, fi__value operand);
+/* The reverse. */
+FI__LIB fi__value fi__from_weight_rows(fi__graph *g, fi__value conv, fi__value rows);
+/* The anchor's PACKED weight if it has those rows, each of which is one block; or NULL. */
+FI__LIB fi__value fi__packed_by_output(fi__graph *g, fi__value anchor);
+static inline fi__value fi__if_conv(fi__value x) { return x->primitive == FI__CONV ? x : NULL; }
+
 /* Codes of `bits` along the last axis, from a uint8 each into full bytes, the first in the low
    bits. The last byte is padded with zeros. */
 FI__LIB fi__value fi__pack_codes(fi__graph *g, fi__value codes, int bits);
 /* The reverse, which keeps `count` of each row. */
 FI__LIB fi__value fi__unpack_codes(fi__graph *g, fi__value bytes, int bits, fi__size count);
-/* uint8 [outputs, depth] */
-static inline fi__value fi__unpacked_codes(fi__graph *g, fi__value packed) {
-    return fi__unpack_codes(g, packed->inputs[FI__PACKED_CODES], packed->as.packing.bits,
-                            fi__dim(packed, 1));
-}
 /* The matrix `levels`, of any grid of 4 or 8 bits, dequantized in blocks along its rows. `zeros`
    may be NULL, and must be for a small float. */
 FI__LIB fi__value fi__pack_levels(fi__graph *g, fi__value levels, fi__value scales, fi__value zeros,
@@ -8361,6 +8395,11 @@ fi__value fi__cast_parameter(fi__graph *g, fi__value parameter, fi_type type) {
                       fi__convert_number(number, parameter->type, type));
 }
 
+fi__value fi__flip_signedness(fi__graph *g, fi__value x) {
+    fi__value top = fi__number_value(g, x->type, fi__integer(FI__TOP_BIT));
+    return fi__bitcast(g, fi__binary(g, FI__XOR, x, top), x->type == FI_I8 ? FI_U8 : FI_I8);
+}
+
 fi__value fi__narrow_product(fi__graph *g, fi__value product, fi__value a, fi__value b) {
     fi__value inputs[] = {a, b};
     fi__node draft = fi__draft(product->primitive, fi__is_byte_integer(a->type) ? FI_I32 : FI_F32,
@@ -8407,6 +8446,58 @@ fi__value fi__transposed_packed(fi__value operand) {
     return packed;
 }
 
+fi__value fi__packed_weight(fi__value anchor) {
+    if (anchor->primitive == FI__MATMUL) return fi__transposed_packed(anchor->inputs[1]);
+    fi__value base = anchor->primitive == FI__CONV ? fi__view_base(anchor->inputs[1]) : anchor;
+    return base->primitive == FI__PACKED && base->is_weight ? base : NULL;
+}
+
+fi__value fi__unsigned_part(fi__graph *g, fi__value packed, int part) {
+    fi__value x = packed->inputs[part];
+    fi__number number;
+    if (!fi__has_signed_codes(packed)) return x;
+    return fi__is_uniform(x, &number)
+               ? fi__filled(g, FI_U8, &x->shape, fi__integer(number.integer + FI__TOP_BIT))
+               : fi__flip_signedness(g, x);
+}
+
+/* [outputs, taps, channels] */
+static fi__shape fi__padded_filter_shape(fi__value conv) {
+    const int64_t step = 32; /* of the tensor cores, in bytes */
+    const fi__shape *filter = &conv->inputs[1]->shape;
+    fi__shape shape = {3, {filter->dims[0], fi__span(filter, 2, filter->rank), filter->dims[1]}};
+    if (!fi__surely_is(shape.dims[1], 1)) shape.dims[2] = fi__size_round_up(shape.dims[2], step);
+    return shape;
+}
+
+fi__value fi__as_weight_rows(fi__graph *g, fi__value conv, fi__value operand) {
+    if (!conv)
+        return fi__swap_axes(g, fi__reshape_to(g, operand, 2, operand->shape.dims + 1), 0, 1);
+    fi__shape padded = fi__padded_filter_shape(conv);
+    const fi__size flat[] = {padded.dims[0], fi__dim(operand, 1), padded.dims[1]};
+    const fi__size rows[] = {padded.dims[0], fi__span(&padded, 1, 3)};
+    operand = fi__pad_to(g, fi__reshape_to(g, operand, 3, flat), 1, padded.dims[2]);
+    return fi__reshape_to(g, fi__swap_axes(g, operand, 1, 2), 2, rows);
+}
+
+fi__value fi__from_weight_rows(fi__graph *g, fi__value conv, fi__value rows) {
+    if (!conv) return fi__with_rank(g, fi__swap_axes(g, rows, 0, 1), 3);
+    const fi__shape padded = fi__padded_filter_shape(conv), *filter = &conv->inputs[1]->shape;
+    rows = fi__slice(g, fi__reshape(g, rows, &padded), 2, fi__fixed(0), filter->dims[1], 1);
+    return fi__reshape(g, fi__swap_axes(g, rows, 1, 2), filter);
+}
+
+fi__value fi__packed_by_output(fi__graph *g, fi__value anchor) {
+    fi__value packed = fi__packed_weight(anchor);
+    if (!packed || !fi__is_unit(packed->inputs[FI__PACKED_SCALES], 1)) return NULL;
+    if (anchor->primitive != FI__CONV) return packed;
+    fi__shape padded = fi__padded_filter_shape(anchor);
+    bool has_rows = fi__surely_equal(fi__dim(packed, 0), padded.dims[0]) &&
+                    fi__surely_equal(fi__count(packed), fi__elements(&padded)) &&
+                    fi__from_weight_rows(g, anchor, packed) == anchor->inputs[1];
+    return has_rows ? packed : NULL;
+}
+
 fi__value fi__pack_codes(fi__graph *g, fi__value codes, int bits) {
     int last = fi__rank(codes) - 1, per_byte = 8 / bits;
     fi__size count = fi__size_ceil_over(fi__dim(codes, last), per_byte);
@@ -8442,16 +8533,18 @@ static fi__value fi__codebook_of(fi__graph *g, const fi__grid *grid, fi_type typ
     return fi__cast(g, fi__literal(g, FI_F32, &shape, numbers), type);
 }
 
-/* Codes are unsigned, so a signed level and its zero point both rise by half of their range. */
+/* Bytes stay as they are. Narrower codes are unsigned, so a signed level and its zero point both
+   rise by half of their range. */
 fi__value fi__pack_levels(fi__graph *g, fi__value levels, fi__value scales, fi__value zeros,
                           int64_t block) {
     const fi__grid *grid = fi__grid_of(levels->type);
-    double rise = grid->fraction_bits ? 0 : -grid->lowest;
-    fi__value codes = fi__bitcast(g, levels, FI_U8), inputs[FI__PACKED_INPUTS];
+    fi_type type = levels->type == FI_I8 ? FI_I8 : FI_U8;
+    double rise = levels->type == FI_I4 ? -grid->lowest : 0;
+    fi__value codes = fi__bitcast(g, levels, type), inputs[FI__PACKED_INPUTS];
     fi__number zero = {0};
     if (rise != 0) codes = fi__binary(g, FI__XOR, codes, fi__scalar(g, FI_U8, rise));
-    if (!zeros || fi__is_uniform(zeros, &zero)) zeros = fi__scalar(g, FI_U8, zero.real + rise);
-    else zeros = fi__cast(g, fi__add(g, zeros, fi__scalar(g, zeros->type, rise)), FI_U8);
+    if (!zeros || fi__is_uniform(zeros, &zero)) zeros = fi__scalar(g, type, zero.real + rise);
+    else zeros = fi__cast(g, fi__add(g, zeros, fi__scalar(g, zeros->type, rise)), type);
     inputs[FI__PACKED_CODES] = fi__pack_codes(g, codes, grid->bits);
     inputs[FI__PACKED_SCALES] = scales;
     inputs[FI__PACKED_ZEROS] = zeros;
@@ -8509,7 +8602,9 @@ static bool fi__parts_suit(fi__value packed) {
             fi__actual_dim(x, 1) != width)
             return false;
     }
-    return packed->inputs[FI__PACKED_CODES]->type == FI_U8;
+    if (packed->inputs[FI__PACKED_CODES]->type == FI_U8) return true;
+    return packed->inputs[FI__PACKED_CODES]->type == FI_I8 && rule->bits == 8 &&
+           packed->inputs[FI__PACKED_ZEROS]->type == FI_I8;
 }
 
 static const char *fi__broken_rule(const fi__graph *g, fi__value node) {
@@ -9385,7 +9480,8 @@ void fi__reference_packed(fi__job *job, fi__value node, const void *const *in, v
     for (int code = 0; code < 1 << bits; code++)
         levels[code] = node->input_count > FI__PACKED_CODEBOOK
                            ? fi__packed_part(node, in, FI__PACKED_CODEBOOK, code)
-                           : code;
+                       : fi__has_signed_codes(node) ? (int8_t)code
+                                                    : code;
     for (int64_t at = 0; at < fi__actual_dim(node, 0) * blocks; at++) {
         int64_t row = at / blocks, first = at % blocks * block;
         const uint8_t *codes = (const uint8_t *)in[FI__PACKED_CODES] +
@@ -10100,9 +10196,11 @@ static bool fi__is_at_hand(fi__value x) { return x->primitive == FI__CONSTANT ||
 static bool fi__folds_plainly(const fi__folder *f, fi__value x) {
     if (x->is_symbolic || !x->is_constant) return false;
     if (f->may_guard || fi__is_at_hand(x)) return true;
-    for (int i = 0; i < x->input_count; i++)
-        if (!fi__is_at_hand(x->inputs[i]) || fi__actual_count(x->inputs[i]) > FI__MOST_FORMULAS)
-            return false;
+    for (int i = 0; i < x->input_count; i++) {
+        fi__value input = x->inputs[i];
+        if (input->primitive == FI__RESHAPE && fi__is_single(input)) input = input->inputs[0];
+        if (!fi__is_at_hand(input) || fi__actual_count(input) > FI__MOST_FORMULAS) return false;
+    }
     return fi__actual_count(x) <= FI__MOST_FORMULAS;
 }
 
@@ -17834,7 +17932,9 @@ typedef struct fi__dynamic_levels {
     fi__value levels, scale, zero; /* uint8, and two single float32 */
 } fi__dynamic_levels;
 
-/* DynamicQuantizeLinear. */
+/* DynamicQuantizeLinear, of float32. */
+FI__LIB fi__dynamic_levels fi__dynamic_levels_of(fi__graph *g, fi__value x);
+/* The same, of a node's input, whose type it checks. */
 FI__LIB fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *call,
                                                     fi__value x);
 
@@ -18963,8 +19063,7 @@ static fi__value fi__extreme(fi__graph *g, fi__op op, fi__value x, unsigned axes
     return fi__with_scalar(g, op, fi__reduce(g, op, x, axes), 0);
 }
 
-fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *call, fi__value x) {
-    FI__REQUIRE(call, x->type == FI_F32, "its input is %s, not float32", fi_type_name(x->type));
+fi__dynamic_levels fi__dynamic_levels_of(fi__graph *g, fi__value x) {
     unsigned axes = fi__axes_from(0, fi__rank(x));
     fi__value low = fi__extreme(g, FI__MIN, x, axes), high = fi__extreme(g, FI__MAX, x, axes);
     fi__value is_flat = fi__binary(g, FI__EQUAL, low, high);
@@ -18974,6 +19073,11 @@ fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *c
     q.zero = fi__with_scalar(g, FI__MIN, q.zero, UINT8_MAX);
     q.levels = fi__quantize(g, x, q.scale, q.zero, FI_U8);
     return q;
+}
+
+fi__dynamic_levels fi__quantize_dynamically(fi__graph *g, const fi__onnx_call *call, fi__value x) {
+    FI__REQUIRE(call, x->type == FI_F32, "its input is %s, not float32", fi_type_name(x->type));
+    return fi__dynamic_levels_of(g, x);
 }
 
 static fi__value fi__import_dynamic_quantize(fi__graph *g, const fi__onnx_call *call) {
@@ -24392,9 +24496,14 @@ typedef struct fi__group {
        is not in the schedule, since a tactic may run the two as one launch. Or NULL. */
     const struct fi__group *prologue;
     const struct fi__gate *gate; /* of a product, and not in the schedule either; or NULL */
-    bool mixes_shapes;           /* it is short maps side by side */
+    const struct fi__moment_sums *moments; /* of a convolution, and the same; or NULL */
+    bool mixes_shapes;                     /* it is short maps side by side */
     fi__value extremes; /* of one of its stores, which its kernel finds on the way; or NULL */
     fi__values scalars; /* that all threads of a map or a reduction compute, and the first stores */
+    /* A result of the anchor, and views of it in another order, or NULL. The first few stores are
+       in step with those. */
+    fi__value unordered, reordered;
+    int reordered_stores;
 } fi__group;
 
 /* Maps that are all that reads a product's only result. They take the two halves of its rows
@@ -24403,6 +24512,17 @@ typedef struct fi__gate {
     fi__group maps;
     fi__value halves[2]; /* views of that result */
 } fi__gate;
+
+/* The first step of an image norm, and the store that it reads. */
+typedef struct fi__moment_sums {
+    fi__group sums;
+    fi__value image;
+} fi__moment_sums;
+
+/* What the first of its two reductions adds up. The second adds up their squares. */
+static inline fi__value fi__run_offsets(const fi__group *sums) {
+    return sums->reductions.items[1]->inputs[0];
+}
 
 typedef struct fi__stage {
     const char *pass;
@@ -24456,8 +24576,21 @@ static inline bool fi__reads_in_step(fi__value node, fi__value input) {
     return node->primitive == FI__RESHAPE ||
            (node->primitive == FI__MAP && !fi__broadcasts(node, input));
 }
+/* The first axis of a view that runs along `axis` of its input, or -1. */
+static inline int fi__axis_in_view(fi__value view, int axis) {
+    for (int at = 0; at < fi__rank(view); at++)
+        if (view->as.view.step[at] && view->as.view.source[at] == axis) return at;
+    return -1;
+}
 /* Whether it is a view of one half of the last axis. */
 FI__LIB bool fi__is_half_of_row(fi__value view);
+/* Whether it is a reshape that cuts the last axis into pieces, such as attention's heads. */
+static inline bool fi__splits_rows(fi__value x) {
+    if (x->primitive != FI__RESHAPE || !fi__rank(x) || !fi__rank(x->inputs[0])) return false;
+    fi__size piece = fi__dim(x, fi__rank(x) - 1),
+             row = fi__dim(x->inputs[0], fi__rank(x->inputs[0]) - 1);
+    return !fi__surely_is(piece, 1) && fi__surely_less(piece, row);
+}
 /* Whether all its elements are one number, which may follow from sizes. */
 static inline bool fi__is_splat(fi__value x) {
     return fi__is_uniform(x, NULL) || fi__view_base(x)->primitive == FI__FORMULA;
@@ -24477,12 +24610,24 @@ static inline bool fi__is_channels_last(int rank, int inner) { return rank > 2 &
 FI__LIB void fi__place_states(fi__schedule *s);
 FI__LIB void fi__choose_precision(fi__schedule *s);
 FI__LIB void fi__choose_layout(fi__schedule *s);
+/* Whether no strides would describe these few views, if what lies under them were stored. */
+FI__LIB bool fi__scrambles(const fi__schedule *s, fi__value view);
 FI__LIB void fi__join_in_place(fi__schedule *s);
 FI__LIB void fi__fuse(fi__schedule *s);
+FI__LIB void fi__hoist_constants(fi__schedule *s);
+FI__LIB void fi__attach_reorders(fi__schedule *s);
+FI__LIB void fi__attach_moments(fi__schedule *s);
 FI__LIB void fi__attach_gates(fi__schedule *s);
 FI__LIB void fi__attach_prologues(fi__schedule *s);
 FI__LIB void fi__merge_short_maps(fi__schedule *s);
 FI__LIB void fi__attach_extremes(fi__schedule *s);
+
+/* The maps that attention computes in place of reading its bias, if any, and what they read. */
+typedef struct fi__bias_parts {
+    fi__values maps, operands;
+} fi__bias_parts;
+
+FI__LIB fi__bias_parts fi__parts_of_bias(const fi__schedule *s, fi__value attention);
 
 /* Those whose stores another group has taken over. */
 static inline void fi__drop_emptied_groups(fi__schedule *s) {
@@ -24567,6 +24712,10 @@ FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 
 enum { FI__MOST_MOVES = 12 }; /* that a quantizer is followed through; it keeps the passes linear */
 
+static inline bool fi__must_be_exact(const fi__schedule *s, fi__value x) {
+    return s->precision == FI_PRECISION_EXACT || x->partition & FI__EXACT_PARTITION;
+}
+
 /* ---- levels.c ---- */
 
 /* A tensor as (stored - zero) * scale. Both parameters have its rank and broadcast, or are NULL.
@@ -24586,6 +24735,18 @@ FI__LIB bool fi__are_same_parameter(fi__value a, fi__value b);
 /* Whether `x` is a DEQUANTIZE of a QUANTIZE with the same parameters, and so only rounds. */
 FI__LIB bool fi__is_round_trip(fi__value x);
 
+/* ---- unrounding.c ---- */
+
+/* The float32 tensor that was rounded to `levels`, moved as they are, if it cannot saturate; or
+   NULL. The nodes that are taken apart join `origin`. */
+FI__LIB fi__value fi__before_rounding(fi__graph *g, const fi__levels *levels,
+                                      const fi__origin **origin);
+
+/* ---- scaled_products.c ---- */
+
+/* A rule for a MUL. */
+FI__LIB fi__value fi__scale_operands(fi__rewriter *r, fi__value node);
+
 /* ---- zero_points.c ---- */
 
 /* The int32 sums of `product` for the steps of `a` and `b`, from a product of their bytes. */
@@ -24595,6 +24756,12 @@ FI__LIB fi__value fi__sum_steps(fi__graph *g, fi__value product, fi__levels a, f
 
 /* The right operand of a matmul as the transpose of one PACKED weight, or NULL. */
 FI__LIB fi__value fi__packed_operand(fi__graph *g, fi__value x);
+/* The same for a matmul or a convolution. A filter's rows are those of fi__as_weight_rows. */
+FI__LIB fi__value fi__pack_weight(fi__rewriter *r, fi__value product);
+/* The same for the steps of its weight, in float16. */
+FI__LIB fi__value fi__pack_steps(fi__rewriter *r, fi__value product, fi__levels weight);
+/* Plans for other shapes may pack the same bytes. Spelled as there, they are held once for all. */
+FI__LIB fi__levels fi__as_if_packed(fi__graph *g, fi__value product, fi__levels weight);
 
 /* ---- attention_results.c ---- */
 
@@ -24606,6 +24773,10 @@ FI__LIB void fi__quantize_attention_results(fi__schedule *s);
 /* NULL if `product` is fast on operands of these types, and otherwise what a profile says of it. */
 FI__LIB const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type left,
                                       fi_type right);
+/* Whether `product` is faster in floats of `type` than in bytes that need so many more launches,
+   which move so many bytes for each element of its input. */
+FI__LIB bool fi__are_floats_faster(const fi__schedule *s, fi__value product, fi_type type,
+                                   int launches, int bytes);
 
 #endif
 #line 6 "src/passes/attention.h"
@@ -24629,7 +24800,7 @@ typedef struct fi__attention_match {
     bool is_step;     /* of a loop that holds state */
     bool is_capped;
     fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
-    fi__score_mask bias, mask, begins, ends, sinks;
+    fi__score_mask bias, mask, begins, ends, unmasked, sinks;
     /* The second product's right operand. Where it is zeroed past each row's count of keys,
        `counted` is the comparison that says so. */
     fi__value values, counted;
@@ -24683,6 +24854,13 @@ FI__LIB int fi__walked_axis(fi__value view, int axis);
 /* The first of each run of `length` along `axis`. `depth` starts at 0. */
 FI__LIB fi__value fi__first_of_runs(fi__graph *g, fi__value x, int axis, fi__size length,
                                     int depth);
+/* With a size of 1 on each of the first `axes` along which it is constant. */
+FI__LIB fi__value fi__without_repeats(fi__graph *g, fi__value x, int axes);
+
+/* ---- mask_bounds.c ---- */
+
+/* Gives the match the bounds that its mask turns out to have, if it has none and they may pay. */
+FI__LIB void fi__bound_mask(fi__attention_match *m);
 
 /* ---- key_ranges.c ---- */
 
@@ -25026,9 +25204,11 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
         return NULL;
     fi__add_mask_input(m, &rule->bias, &m->bias, true);
     fi__add_mask_input(m, &rule->mask, &m->mask, true);
+    fi__bound_mask(m);
     if (m->begins.value) m->begins.value = fi__unary(m->g, FI__NEG, m->begins.value);
     fi__add_mask_input(m, &rule->begins, &m->begins, false);
     fi__add_mask_input(m, &rule->ends, &m->ends, false);
+    fi__add_mask_input(m, &rule->unmasked, &m->unmasked, false);
     fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
     return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
 }
@@ -25184,8 +25364,16 @@ fi__value fi__mask_for(fi__graph *g, const fi__score_mask *mask, const fi__shape
     return fi__reshape(g, fi__broadcast(g, mask->value, &mask->scores), scores);
 }
 
+/* In the shape with more axes, which may show repeats that the other hides: shifted windows have a
+   mask for each window of a picture, but a bias for each head. */
 static void fi__join_mask(fi__graph *g, fi__score_mask *mask, fi__op op, fi__value x,
                           const fi__shape *scores) {
+    if (mask->value && mask->scores.rank > scores->rank) {
+        const fi__score_mask own = {x, *scores};
+        x = fi__without_repeats(g, fi__mask_for(g, &own, &mask->scores), mask->scores.rank);
+        mask->value = fi__binary(g, op, mask->value, x);
+        return;
+    }
     mask->value = mask->value ? fi__binary(g, op, fi__mask_for(g, mask, scores), x) : x;
     mask->scores = *scores;
 }
@@ -25447,12 +25635,84 @@ const char *fi__why_in_floats(const fi__schedule *s, fi__value product, fi_type 
     if (fi__are_tiles_banned(s)) return "the options ban the tactics that take 8-bit operands";
     if (!are_integers && !(s->card->features & FI__HAS_FP8))
         return "this GPU has no kernel for its 8-bit operands";
-    if (!are_integers &&
-        (s->precision == FI_PRECISION_EXACT || product->partition & FI__EXACT_PARTITION))
+    if (!are_integers && fi__must_be_exact(s, product))
         return "tensor cores add 8-bit floats too roughly for the exact precision";
     if ((!is_conv && !fi__is_unit(product, 0)) || !fi__is_fixed(fi__count(product->inputs[1])))
         return "no 8-bit kernel takes a second operand that is batched, or whose size varies";
     return NULL;
+}
+
+bool fi__are_floats_faster(const fi__schedule *s, fi__value product, fi_type type, int launches,
+                           int bytes) {
+    const double floats_share_of_peak = 0.4, bytes_share_of_peak = 0.33;
+    const fi__card *card = s->card;
+    type = fi__operand_type(s->precision, type);
+    if (fi__must_be_exact(s, product) || !fi__has_mma_for(card, type) ||
+        fi__has_rule(s, "packed", true))
+        return false;
+    double flops = 2 * fi__multiply_adds(product, fi__guess);
+    fi__unit unit = fi__is_half(type) ? FI__HALF_UNIT : FI__TF32_UNIT;
+    double saved = flops / (floats_share_of_peak * fi__flop_rate(card, unit)) -
+                   flops / (bytes_share_of_peak * fi__flop_rate(card, FI__BYTE_UNIT));
+    double moved = bytes * (double)fi__guess(fi__count(product->inputs[0]));
+    return saved <
+           fi__streaming_microseconds(card, moved) + (launches - 1) * fi__launch_microseconds(card);
+}
+#line 1 "src/passes/computed_bias.c"
+/* Finds the maps of a bias that attention computes for itself, so that nothing as large as the
+   scores is stored for it: a table of relative positions under a mask, say, or a term for each row
+   of an image plus one for each column. */
+
+
+enum {
+    FI__FEWEST_KEYS_TO_COMPUTE = 128, /* a bias of fewer stays in L2, and costs little */
+    FI__MOST_BIAS_NODES = 8           /* each is an instruction or more for every score */
+};
+
+static bool fi__is_part_of_bias(fi__value x, fi__size count) {
+    bool is_cheap = x->primitive == FI__GATHER ||
+                    (x->primitive == FI__MAP && !x->custom && x->as.op != FI__REM &&
+                     !fi__is_map_with(x, FI__IS_TRANSCENDENTAL));
+    return is_cheap && fi__is_float(x->type) && !x->is_weight &&
+           fi__surely_equal(fi__count(x), count);
+}
+
+static void fi__walk_bias(fi__job *job, fi__bias_parts *parts, fi__value x, fi__size count) {
+    x = fi__view_base(x);
+    if (parts->maps.count > FI__MOST_BIAS_NODES || fi__is_splat(x)) return;
+    if (!fi__is_part_of_bias(x, count)) {
+        FI__PUSH(job, parts->operands, x);
+        return;
+    }
+    FI__PUSH(job, parts->maps, x);
+    for (int i = 0; i < x->input_count; i++) {
+        if (x->primitive == FI__GATHER) FI__PUSH(job, parts->operands, fi__view_base(x->inputs[i]));
+        else fi__walk_bias(job, parts, x->inputs[i], count);
+    }
+}
+
+/* Whether it would be as well to read the bias itself. */
+static bool fi__reads_as_much(const fi__bias_parts *parts, fi__value bias) {
+    FI__EACH (fi__value, operand, parts->operands)
+        if (fi__guess(fi__bytes(*operand)) >= fi__guess(fi__bytes(bias))) return true;
+    return false;
+}
+
+fi__bias_parts fi__parts_of_bias(const fi__schedule *s, fi__value attention) {
+    const fi__attention_rule *rule = &attention->as.attention;
+    fi__bias_parts none = FI__ZERO, parts = FI__ZERO;
+    fi__value bias = attention->inputs[rule->bias], whole = fi__view_base(bias);
+    if (!rule->bias || rule->bias == rule->split || rule->is_decoding || fi__is_unit(bias, 1) ||
+        fi__guess(fi__dim(bias, 2)) < FI__FEWEST_KEYS_TO_COMPUTE)
+        return none;
+    fi__walk_bias(s->graph->job, &parts, bias, fi__count(whole));
+    /* What several heads or layers read is computed again by each. */
+    bool is_shared =
+        s->uses[bias->id] > 1 || s->uses[whole->id] > 1 ||
+        !fi__surely_equal(fi__dim(bias, 0), fi__dim(attention->inputs[FI__QUERIES], 0));
+    bool pays = parts.maps.count && parts.maps.count <= FI__MOST_BIAS_NODES &&
+                !(is_shared && fi__reads_as_much(&parts, whole));
+    return pays ? parts : none;
 }
 #line 1 "src/passes/concat.c"
 /* Concat elimination: the pieces are written straight into slices of the result. One whose pieces
@@ -25873,8 +26133,9 @@ static bool fi__is_folded(fi__value x) {
 static bool fi__is_worth_evaluating(fi__value node) {
     bool picks_one =
         node->primitive == FI__VIEW && fi__is_single(node) && !fi__is_float(node->type);
+    bool may_be_sizes = !fi__is_float(node->type) && !fi__is_linear_map(node);
     if (!node->input_count || !node->is_constant || (fi__is_view(node) && !picks_one) ||
-        !fi__is_short_list(node, fi__is_float(node->type) ? 1 : FI__LARGEST_FOLDED))
+        !fi__is_short_list(node, may_be_sizes ? FI__LARGEST_FOLDED : 1))
         return false;
     for (int i = 0; i < node->input_count; i++) {
         fi__value input = node->inputs[i];
@@ -25963,11 +26224,54 @@ static fi__value fi__fold_padding(fi__graph *g, fi__value conv) {
     return fi__masked_conv(g, folded, fi__filter_mask(conv));
 }
 
+/* Whether `piece` is a slice of `x`, from `start` along `axis`. */
+static bool fi__is_slice_from(fi__value piece, fi__value x, int axis, fi__size start) {
+    if (piece->primitive != FI__VIEW || piece->inputs[0] != x || fi__rank(piece) != fi__rank(x))
+        return false;
+    for (int at = 0; at < fi__rank(x); at++) {
+        bool is_cut = at == axis;
+        if (!fi__surely_equal(piece->as.view.start[at], is_cut ? start : fi__fixed(0)) ||
+            (!is_cut && !fi__surely_equal(fi__dim(piece, at), fi__dim(x, at))) ||
+            (!fi__is_unit(piece, at) &&
+             (fi__axis_in_view(piece, at) != at || piece->as.view.step[at] != 1)))
+            return false;
+    }
+    return true;
+}
+
+/* A roll, as in shifted windows, is a slice of two copies of the tensor. As views, it reads that in
+   one way and not two, and so need not be stored. */
+static fi__value fi__fold_roll(fi__graph *g, fi__value concat) {
+    int axis = concat->as.axis;
+    fi__value tail = concat->inputs[0], head = concat->inputs[concat->input_count - 1];
+    if (concat->input_count != 2 || !head->input_count || concat->is_constant ||
+        axis == fi__rank(concat) - 1 || fi__rank(concat) == FI_MAX_RANK)
+        return concat;
+    fi__value x = head->inputs[0];
+    fi__size shift = fi__dim(head, axis), length = fi__dim(concat, axis);
+    if (!fi__is_slice_from(head, x, axis, fi__fixed(0)) ||
+        !fi__is_slice_from(tail, x, axis, shift) || !fi__surely_equal(length, fi__dim(x, axis)))
+        return concat;
+    fi__shape apart = FI__ZERO, doubled = x->shape;
+    for (int at = 0; at < fi__rank(x); at++) {
+        if (at == axis) fi__append_dim(g->job, &apart, fi__fixed(1));
+        fi__append_dim(g->job, &apart, fi__dim(x, at));
+    }
+    g->origin =
+        fi__join_origins(g->job, g->origin, fi__join_origins(g->job, head->origin, tail->origin));
+    fi__value once = fi__reshape(g, x, &apart);
+    apart.dims[axis] = fi__fixed(2);
+    doubled.dims[axis] = fi__size_times(length, 2);
+    return fi__slice(g, fi__reshape(g, fi__broadcast(g, once, &apart), &doubled), axis, shift,
+                     length, 1);
+}
+
 fi__value fi__fold(fi__rewriter *r, fi__value node) {
     const fi__size *bits =
         fi__is_worth_evaluating(node) ? fi__try_evaluate_sizes(r->g->job, node) : NULL;
     if (bits) return fi__formula_list(r->g, node->type, &node->shape, bits);
     if (node->primitive == FI__CONV) return fi__fold_padding(r->g, node);
+    if (node->primitive == FI__CONCAT) return fi__fold_roll(r->g, node);
     if (node->primitive != FI__MAP) return node;
     fi__value simpler = fi__drop_identity(node);
     return simpler != node ? simpler : fi__fold_into_weights(r, node);
@@ -26097,7 +26401,10 @@ static fi__value fi__operand_to_store(const fi__fuser *f, fi__value work, fi__va
     /* Whoever computes it can store a narrower copy as well, unless `work` takes any type. */
     bool is_narrower = !fi__is_decoding(work) && !base->is_weight &&
                        placements[operand->id].type != placements[base->id].type;
-    return is_stored_anyway && !is_narrower ? base : operand;
+    /* A tactic would have to copy it, which the kernel that computes the base may do on its way. */
+    bool is_scrambled = operand == work->inputs[0] && fi__is_matrix_work(work) &&
+                        f->facts[base->id].is_epilogue && fi__scrambles(f->s, operand);
+    return is_stored_anyway && !is_narrower && !is_scrambled ? base : operand;
 }
 
 /* Whether it is only reduced, and follows from one value that others read too, as the squares in
@@ -26118,8 +26425,8 @@ static bool fi__is_better_left(const fi__fuser *f, fi__value node, fi__value inp
     fi__value anchor = f->facts[input->id].latest_anchor;
     bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
     if (node->primitive != FI__MAP || !fi__is_matrix_work(anchor)) return false;
-    if (!fi__runs_in_steps(f->s)) return is_batched || fi__widens(node);
-    bool may_widen = fi__has_few_rows(anchor) && f->s->uses[input->id] == 1;
+    bool may_widen =
+        fi__runs_in_steps(f->s) && fi__has_few_rows(anchor) && f->s->uses[input->id] == 1;
     return is_batched || (fi__widens(node) && !may_widen) || fi__is_term_of_shared(f, node, input);
 }
 
@@ -26157,6 +26464,16 @@ static void fi__need_memory(fi__fuser *f, fi__value node, const char *reason) {
     if (!f->facts[node->id].need && !stays_packed) f->facts[node->id].need = reason;
 }
 
+/* Returns the input that it computes, or -1. */
+static int fi__take_in_bias(fi__fuser *f, fi__value node) {
+    if (node->primitive != FI__ATTENTION) return -1;
+    fi__bias_parts parts = fi__parts_of_bias(f->s, node);
+    FI__EACH (fi__value, map, parts.maps) f->facts[(*map)->id].recomputed = 1;
+    FI__EACH (fi__value, operand, parts.operands)
+        fi__need_memory(f, *operand, "attention computes its bias from it");
+    return parts.maps.count ? node->as.attention.bias : -1;
+}
+
 static void fi__gather_facts(fi__fuser *f) {
     const fi__schedule *s = f->s;
     FI__EACH (fi__output, output, s->graph->outputs)
@@ -26176,9 +26493,9 @@ static void fi__gather_facts(fi__fuser *f) {
         fi__find_epilogue(f, node);
         f->facts[id].follows_range = fi__follows_range(f, node);
         f->facts[id].recomputed = fi__recomputing_cost(f, node);
-        for (int i = 0; i < node->input_count; i++) {
+        for (int i = 0, computed = fi__take_in_bias(f, node); i < node->input_count; i++) {
             fi__value input = node->inputs[i];
-            if (fi__matrix_operands(node))
+            if (fi__matrix_operands(node) && i != computed)
                 fi__need_memory(f, fi__operand_to_store(f, node, input),
                                 "matrix work reads it, and takes its operands from memory");
             if (node->primitive == FI__FENCE)
@@ -26427,6 +26744,64 @@ void fi__attach_gates(fi__schedule *s) {
     }
     fi__drop_emptied_groups(s);
 }
+#line 1 "src/passes/hoisting.c"
+/* What follows from positions alone, such as a window's mask or a table of relative positions, is
+   no weight, as each shape would leave its own. A model that has only one shape can keep it. */
+
+
+enum { FI__MOST_HOISTED_BYTES = 16 << 20 };
+
+static bool fi__has_one_shape(const fi__script *script) {
+    for (int slot = 0; slot < fi__input_slot_count(script); slot++) {
+        const fi_tensor_info *input = &script->inputs[slot];
+        if (input->rank < 0) return false;
+        for (int axis = 0; axis < input->rank; axis++)
+            if (input->shape[axis] < 0) return false;
+    }
+    return true;
+}
+
+static bool fi__can_be_weight(const fi__schedule *s, fi__value node) {
+    const fi__placement *placement = &s->placements[node->id];
+    if (!node->is_constant || node->is_symbolic || node->partition || fi__matrix_operands(node) ||
+        node->primitive == FI__FENCE || placement->slot >= 0 || placement->parent ||
+        placement->is_joined)
+        return false;
+    return !node->is_stored || fi__most(fi__bytes(node)) <= FI__MOST_HOISTED_BYTES;
+}
+
+/* `ready` has, by node id, the latest group that was found to compute it from weights alone. A
+   group's size bounds the depth. */
+static bool fi__follows_from_weights(const fi__schedule *s, const fi__group **ready,
+                                     const fi__group *group, fi__value node) {
+    if (!fi__can_be_weight(s, node)) return false;
+    for (int i = 0; i < node->input_count; i++) {
+        fi__value input = node->inputs[i];
+        if (input->is_weight || ready[input->id] == group) continue;
+        if (input->is_stored || !fi__follows_from_weights(s, ready, group, input)) return false;
+    }
+    ready[node->id] = group;
+    return true;
+}
+
+/* With what it is computed from, since a lowering may store that on the way. */
+static void fi__make_weight(fi__value node) {
+    if (node->is_weight) return;
+    node->is_weight = true;
+    for (int i = 0; i < node->input_count; i++) fi__make_weight(node->inputs[i]);
+}
+
+void fi__hoist_constants(fi__schedule *s) {
+    if (!fi__has_one_shape(s->script)) return;
+    const fi__group **ready = FI__NEW(s->graph->job, const fi__group *, s->graph->nodes.count);
+    FI__EACH (fi__group, group, s->groups) {
+        int left = group->stores.count;
+        while (left && fi__follows_from_weights(s, ready, group, group->stores.items[left - 1]))
+            left--;
+        if (left) continue;
+        FI__EACH (fi__value, stored, group->stores) fi__make_weight(*stored);
+    }
+}
 #line 1 "src/passes/key_ranges.c"
 /* A mask that compares a key's position with something of the query's own, such as its row's length
    or the start of its sliding window, says which keys need not be read at all. */
@@ -26553,9 +26928,8 @@ static int fi__inner_after_reshape(fi__value node, int inner) {
 }
 
 static int fi__inner_after_view(fi__value node, int inner) {
-    for (int axis = 0; axis < fi__rank(node); axis++)
-        if (node->as.view.step[axis] && node->as.view.source[axis] == inner) return axis;
-    return fi__rank(node) - 1;
+    int axis = fi__axis_in_view(node, inner);
+    return axis < 0 ? fi__rank(node) - 1 : axis;
 }
 
 static int fi__inherited_inner(const int *inners, fi__value node) {
@@ -26584,6 +26958,67 @@ int fi__inner_so_far(fi__rewriter *r, fi__value node) {
     }
     return r->inners.items[node->id];
 }
+
+/* ---- Views that strides cannot describe ---- */
+
+/* How far apart the elements along each axis lie in memory. */
+typedef struct fi__strides {
+    fi__size along[FI_MAX_RANK];
+} fi__strides;
+
+static fi__strides fi__stored_strides(fi__value x, int inner) {
+    fi__strides strides = FI__ZERO;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        fi__size stride = fi__stride_of(x, axis);
+        strides.along[axis] = axis == inner  ? fi__fixed(1)
+                              : axis > inner ? fi__size_mul(stride, fi__dim(x, inner))
+                                             : stride;
+    }
+    return strides;
+}
+
+/* False if it merges axes that do not follow one another in memory. */
+static bool fi__reshape_strides(fi__value reshape, fi__strides *strides) {
+    const fi__strides given = *strides;
+    fi__value x = reshape->inputs[0];
+    fi__size next = fi__fixed(1), taken = next; /* in memory, and of the axes of `x` */
+    for (int axis = fi__rank(reshape) - 1, source = fi__rank(x); axis >= 0; axis--) {
+        fi__size start = fi__stride_of(reshape, axis),
+                 end = fi__size_mul(start, fi__dim(reshape, axis));
+        strides->along[axis] = next;
+        while (source && !fi__surely_multiple(taken, end)) {
+            if (fi__is_unit(x, --source)) continue;
+            fi__size expected = fi__size_mul(strides->along[axis], fi__size_div(taken, start));
+            if (fi__surely_equal(taken, start)) strides->along[axis] = given.along[source];
+            else if (!fi__surely_equal(given.along[source], expected)) return false;
+            taken = fi__size_mul(taken, fi__dim(x, source));
+        }
+        next = fi__size_mul(strides->along[axis], fi__dim(reshape, axis));
+    }
+    return true;
+}
+
+bool fi__scrambles(const fi__schedule *s, fi__value view) {
+    enum { MOST_VIEWS = 4 };
+    fi__value chain[MOST_VIEWS], x = view;
+    int count = 0;
+    for (; fi__is_view(x); x = x->inputs[0]) {
+        if (count == MOST_VIEWS || s->uses[x->id] > 1) return false;
+        chain[count++] = x;
+    }
+    fi__strides strides = fi__stored_strides(x, s->placements[x->id].inner);
+    while (count) {
+        const fi__strides given = strides;
+        x = chain[--count];
+        if (x->primitive == FI__RESHAPE && !fi__reshape_strides(x, &strides)) return true;
+        for (int axis = 0; x->primitive == FI__VIEW && axis < fi__rank(x); axis++)
+            strides.along[axis] =
+                fi__size_times(given.along[x->as.view.source[axis]], x->as.view.step[axis]);
+    }
+    return false;
+}
+
+/* ---- The pass ---- */
 
 static fi__value fi__unfenced(fi__value x) {
     while (x->primitive == FI__FENCE) x = x->inputs[0];
@@ -26716,6 +27151,15 @@ static fi__value fi__joined_parameter(fi__graph *g, fi__value concat, const fi__
     return fi__concat(g, parts, concat->input_count, axis);
 }
 
+/* The same steps, as the other of int8 and uint8. */
+static void fi__flip_levels(fi__graph *g, fi__levels *levels) {
+    double shift = fi__flip_shift(levels->stored->type);
+    fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F32) : NULL;
+    levels->stored = fi__flip_signedness(g, levels->stored);
+    levels->zero = zero ? fi__plus(g, zero, shift)
+                        : fi__with_rank(g, fi__scalar(g, FI_F32, shift), fi__rank(levels->stored));
+}
+
 typedef struct fi__level_search {
     fi__graph *g;
     const fi__origin *origin;
@@ -26730,6 +27174,9 @@ static bool fi__concat_levels(fi__level_search *s, fi__value concat, fi__levels 
     fi__value *stored = FI__NEW(g->job, fi__value, concat->input_count);
     for (int i = 0; i < concat->input_count; i++) {
         if (!fi__search_levels(s, concat->inputs[i], &pieces[i], moves)) return false;
+        fi_type own = pieces[i].stored->type, first = pieces[0].stored->type;
+        if (own != first && fi__is_byte_integer(own) && fi__is_byte_integer(first))
+            fi__flip_levels(g, &pieces[i]);
         stored[i] = pieces[i].stored;
         if (stored[i]->type != stored[0]->type) return false;
     }
@@ -26779,6 +27226,145 @@ bool fi__match_levels(fi__graph *g, fi__value x, fi__levels *levels, const fi__o
     if (!fi__search_levels(&s, x, levels, 0)) return false;
     *origin = s.origin;
     return true;
+}
+#line 1 "src/passes/mask_bounds.c"
+/* A mask that arrives as data says only at run time which keys it hides. Reductions of its rows
+   find their bounds, once for all the heads and layers that share it. */
+
+
+#include <float.h>
+
+enum {
+    FI__FEWEST_BOUNDED_KEYS = 256,
+    FI__FEWEST_BOUNDED_QUERIES = 64,
+    FI__LONG_ROW = 1024,
+    FI__MANY_SCORES = 1 << 17, /* for each multiprocessor */
+    /* A key whose bias is this far below the highest of its row is taken to have no weight. */
+    FI__HIDING_GAP = 60000
+};
+
+/* What the bias or the mask adds to the scores, if there is only one, and it can hide keys. */
+static fi__score_mask fi__hiding_term(const fi__attention_match *m) {
+    fi__graph *g = m->g;
+    fi__score_mask none = FI__ZERO, term = m->mask;
+    if (!term.value) return m->bias;
+    if (m->bias.value || m->rule.fill >= -FI__HIDING_GAP) return none;
+    fi__value fill = fi__scalar(g, FI_F32, m->rule.fill), zero = fi__scalar(g, FI_F32, 0);
+    term.value = m->rule.fills_where ? fi__where(g, term.value, fill, zero)
+                                     : fi__where(g, term.value, zero, fill);
+    return term;
+}
+
+/* Bounds cost a launch, and a load before each tile can start, which only long work repays. */
+static bool fi__is_long_work(const fi__attention_match *m) {
+    int64_t queries = fi__guess(m->queries), keys = fi__guess(m->keys);
+    double scores = (double)fi__guess(m->heads) * (double)queries * (double)keys;
+    return queries >= FI__FEWEST_BOUNDED_QUERIES && keys >= FI__FEWEST_BOUNDED_KEYS &&
+           (keys > FI__LONG_ROW ||
+            scores >= (double)FI__MANY_SCORES * m->r->schedule->card->multiprocessors);
+}
+
+static bool fi__is_worth_bounding(const fi__attention_match *m, const fi__score_mask *term) {
+    int rank = term->scores.rank;
+    if (!term->value || rank < 3 || fi__rank(term->value) != rank ||
+        !fi__surely_equal(term->scores.dims[rank - 2], m->queries) ||
+        !fi__surely_equal(fi__dim(term->value, rank - 1), m->keys))
+        return false;
+    return !fi__surely_is(term->scores.dims[rank - 3], 1) &&
+           fi__is_constant_along(term->value, rank - 3);
+}
+
+static fi__value fi__over_keys(fi__graph *g, fi__op op, fi__value x) {
+    return fi__reduce(g, op, x, 1u << (fi__rank(x) - 1));
+}
+
+/* For each row, the bias below which a key is hidden. That of -infinity always is. */
+static fi__value fi__hiding_threshold(fi__graph *g, fi__value bias) {
+    fi__value peak = fi__over_keys(g, FI__MAX, bias);
+    fi__value below = fi__sub(g, peak, fi__scalar(g, FI_F32, FI__HIDING_GAP));
+    return fi__binary(g, FI__MAX, below, fi__scalar(g, FI_F32, -FLT_MAX));
+}
+
+/* Whether each row's zeros are shown, and fill its bounds. */
+static fi__value fi__is_unmasked(const fi__attention_match *m, fi__value bias,
+                                 fi__value threshold) {
+    fi__graph *g = m->g;
+    fi__value zero = fi__scalar(g, FI_F32, 0), is_zero = fi__binary(g, FI__EQUAL, bias, zero);
+    fi__value zeros = fi__over_keys(g, FI__ADD, fi__cast(g, is_zero, FI_I32));
+    fi__value is_filled =
+        fi__binary(g, FI__LESS_EQUAL, fi__sub(g, m->ends.value, m->begins.value), zeros);
+    return fi__binary(g, FI__AND, is_filled, fi__binary(g, FI__LESS_EQUAL, threshold, zero));
+}
+
+void fi__bound_mask(fi__attention_match *m) {
+    if (m->begins.value || m->ends.value || !fi__is_long_work(m)) return;
+    fi__graph *g = m->g;
+    fi__score_mask term = fi__hiding_term(m);
+    if (!fi__is_worth_bounding(m, &term)) return;
+    int rank = term.scores.rank;
+    g->origin = term.value->origin;
+    fi__value bias = fi__cast(g, fi__without_repeats(g, term.value, rank - 1), FI_F32);
+    fi__value threshold = fi__hiding_threshold(g, bias);
+    fi__value is_hidden = fi__binary(g, FI__LESS, bias, threshold);
+    fi__value key = fi__along(g, fi__iota(g, FI_I32, m->keys), rank - 1, rank);
+    fi__value first =
+        fi__over_keys(g, FI__MIN, fi__where(g, is_hidden, fi__size_value(g, FI_I32, m->keys), key));
+    fi__value last =
+        fi__over_keys(g, FI__MAX, fi__where(g, is_hidden, fi__scalar(g, FI_I32, -1), key));
+    m->begins = m->ends = term;
+    m->begins.value = first;
+    m->ends.value = fi__add(g, last, fi__scalar(g, FI_I32, 1));
+    if (m->is_capped || m->sinks.value) return;
+    m->unmasked = term;
+    m->unmasked.value = fi__is_unmasked(m, bias, threshold);
+}
+#line 1 "src/passes/moments.c"
+/* An image norm first reads its whole input, for the moments of short runs of pixels. The
+   convolution that computes that input may add them up on its way. */
+
+
+/* The group's store of which `sums` takes those moments and nothing else; or NULL. */
+static fi__value fi__measured_store(const fi__group *group, const fi__group *sums) {
+    if (sums->reductions.count != 2 || sums->anchor != sums->reductions.items[1] ||
+        sums->extremes || sums->scalars.count ||
+        !sums->reductions.items[0]->as.reduce.is_over_any_runs ||
+        !sums->reductions.items[1]->as.reduce.is_over_any_runs)
+        return NULL;
+    fi__value offsets = fi__run_offsets(sums);
+    if (!fi__is_map(offsets, FI__SUB)) return NULL; /* the last run is short */
+    fi__value x = offsets->inputs[0];
+    while (!x->is_stored && (x->primitive == FI__RESHAPE || fi__is_map(x, FI__CAST)))
+        x = x->inputs[0];
+    FI__EACH (fi__value, stored, sums->stores)
+        if (!fi__surely_equal(fi__count(*stored), fi__count(sums->anchor))) return NULL;
+    FI__EACH (fi__value, stored, group->stores)
+        if (*stored == x) return x;
+    return NULL;
+}
+
+/* A kernel adds plain squares, which cancel in float32 no worse than 16 bits have rounded. A tensor
+   that stays in L2 costs little to read again. */
+static bool fi__repays_moments(const fi__schedule *s, fi__value conv, fi__value x) {
+    fi__size count = fi__count(x);
+    return fi__surely_same_shape(&x->shape, &conv->shape) && fi__is_fixed(count) &&
+           fi__is_half(s->placements[x->id].type) &&
+           2 * (double)fi__most(count) >= s->card->cache_bytes / 4;
+}
+
+void fi__attach_moments(fi__schedule *s) {
+    fi__job *job = s->graph->job;
+    for (fi__group *group = s->groups.items; group + 1 < s->groups.items + s->groups.count;
+         group++) {
+        if (!group->anchor || group->anchor->primitive != FI__CONV || group->anchor->is_weight ||
+            group->reordered || group->extremes)
+            continue;
+        fi__value x = fi__measured_store(group, &group[1]);
+        if (!x || !fi__repays_moments(s, group->anchor, x)) continue;
+        fi__moment_sums moments = {group[1], x};
+        group->moments = FI__COPY(job, &job->scratch, fi__moment_sums, &moments, 1);
+        group[1].stores.count = 0;
+    }
+    fi__drop_emptied_groups(s);
 }
 #line 1 "src/passes/norms.c"
 /* Norms over images: InstanceNorm, GroupNorm and their spellings. Their rows are too long for one
@@ -26890,6 +27476,15 @@ typedef struct fi__moments {
     fi__value counts, means, squares;
 } fi__moments;
 
+static fi__value fi__sum_runs(fi__graph *g, fi__value x) {
+    if (fi__is_unit(x, 3)) return x;
+    fi__node draft = fi__draft(FI__REDUCE, x->type, &x->shape, &x, 1);
+    const fi__reduce_rule rule = {FI__ADD, 1 << 3, true};
+    draft.as.reduce = rule;
+    draft.shape.dims[3] = fi__fixed(1);
+    return fi__finish(g, &draft);
+}
+
 /* One pass, with each run measured from its own first pixel. That is one of its values, so the
    sums cannot cancel by much, however far the mean is from zero. */
 static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value image) {
@@ -26912,10 +27507,10 @@ static fi__moments fi__run_moments(fi__graph *g, const fi__norm *norm, fi__value
         g->origin = origin;
         offsets = fi__where(g, is_real, offsets, fi__scalar(g, FI_F32, 0));
     }
-    fi__value sum = fi__reduce(g, FI__ADD, offsets, 1 << 3), mean = fi__div(g, sum, moments.counts);
+    fi__value sum = fi__sum_runs(g, offsets), mean = fi__div(g, sum, moments.counts);
     moments.means = fi__add(g, first, mean);
-    moments.squares = fi__sub(g, fi__reduce(g, FI__ADD, fi__mul(g, offsets, offsets), 1 << 3),
-                              fi__mul(g, mean, sum));
+    moments.squares =
+        fi__sub(g, fi__sum_runs(g, fi__mul(g, offsets, offsets)), fi__mul(g, mean, sum));
     return moments;
 }
 
@@ -27055,31 +27650,46 @@ fi__value fi__split_image_norm(fi__rewriter *r, fi__value node) {
                                              : fi__fold_into_affine(r, node);
 }
 #line 1 "src/passes/packing.c"
-/* Keeps a matmul's quantized weight packed, also once projections have been merged or split. */
+/* Keeps the quantized weight of a product of floats packed, also once projections have been merged
+   or split. */
 
+
+#include <math.h>
 
 static fi__value fi__find_packed(fi__graph *g, fi__value x, int moves);
 
-/* [1, depth, outputs] as [outputs, depth] */
-static fi__value fi__as_rows(fi__graph *g, fi__value x) {
-    return x ? fi__swap_axes(g, fi__drop_axes(g, x, 1u << 0), 0, 1) : NULL;
+/* ---- With one block for each output ---- */
+
+static fi__value fi__as_column(fi__graph *g, fi__value parameter) {
+    if (!parameter) return NULL;
+    const fi__size column[] = {fi__count(parameter), fi__fixed(1)};
+    return fi__reshape_to(g, parameter, 2, column);
 }
 
-/* Each output's weights are one block. */
-static fi__value fi__pack_by_output(fi__graph *g, fi__value x) {
+/* `conv` is NULL for a matmul's weight. */
+static fi__value fi__pack_rows(fi__graph *g, fi__value conv, const fi__levels *levels,
+                               fi_type type) {
+    if (!fi__is_alike_along(levels, conv ? ~1u : 1u << 1) ||
+        (levels->zero && fi__is_small_float(levels->stored->type)))
+        return NULL;
+    fi__value rows = fi__as_weight_rows(g, conv, levels->stored);
+    int64_t depth = fi__most(fi__dim(rows, 1));
+    if (depth > INT32_MAX) return NULL;
+    fi__value scales = levels->scale ? fi__as_column(g, fi__cast_parameter(g, levels->scale, type))
+                                     : fi__scalar(g, type, 1);
+    return fi__pack_levels(g, rows, scales, fi__as_column(g, levels->zero), depth);
+}
+
+static fi__value fi__pack_by_output(fi__graph *g, fi__value conv, fi__value x) {
     fi__levels levels;
     const fi__origin *origin = NULL;
-    if (!fi__match_levels(g, x, &levels, &origin) || !levels.scale ||
-        !fi__is_alike_along(&levels, 1u << 1) || fi__most(fi__dim(x, 1)) > INT32_MAX ||
-        (levels.zero && fi__is_small_float(levels.stored->type)))
-        return NULL;
-    fi__value stored = fi__as_rows(g, levels.stored);
-    fi__value scales = fi__as_rows(g, fi__cast_parameter(g, levels.scale, x->type));
-    fi__value packed =
-        fi__pack_levels(g, stored, scales, fi__as_rows(g, levels.zero), fi__most(fi__dim(x, 1)));
-    fi__credit(g, packed, origin);
+    if (!fi__match_levels(g, x, &levels, &origin)) return NULL;
+    fi__value packed = fi__pack_rows(g, conv, &levels, x->type);
+    if (packed) fi__credit(g, packed, origin);
     return packed;
 }
+
+/* ---- Matmuls ---- */
 
 static bool fi__are_packed_alike(fi__value a, fi__value b) {
     return a->as.packing.bits == b->as.packing.bits && a->as.packing.block == b->as.packing.block &&
@@ -27134,7 +27744,7 @@ static fi__value fi__slice_packed(fi__graph *g, fi__value slice, fi__value whole
 
 static fi__value fi__find_packed(fi__graph *g, fi__value x, int moves) {
     fi__value packed = fi__transposed_packed(x);
-    if (!packed) packed = fi__pack_by_output(g, x);
+    if (!packed) packed = fi__pack_by_output(g, NULL, x);
     if (packed || !moves) return packed;
     if (x->primitive == FI__CONCAT && x->as.axis == 2) return fi__join_packed(g, x);
     fi__value whole = fi__slices_outputs(x) ? fi__find_packed(g, x->inputs[0], moves - 1) : NULL;
@@ -27145,7 +27755,73 @@ fi__value fi__packed_operand(fi__graph *g, fi__value x) {
     if (!x->is_weight || !fi__is_unit(x, 0) || !fi__is_float(x->type)) return NULL;
     if (fi__transposed_packed(x)) return x;
     fi__value packed = fi__find_packed(g, x, 2);
-    return packed ? fi__with_rank(g, fi__swap_axes(g, packed, 0, 1), 3) : NULL;
+    return packed ? fi__from_weight_rows(g, NULL, packed) : NULL;
+}
+
+/* ---- Convolutions ---- */
+
+/* The kernels for floats are the faster on small filters. So the smallest are held in floats, as
+   many as add little to the graph's weights. */
+static int64_t fi__smallest_packed_filter(fi__rewriter *r) {
+    const double spare_share = 0.06;
+    const int64_t negligible = 1024;
+    int64_t *smallest = FI__TOUCH(r->g->job, int64_t, r->notes, 0);
+    if (*smallest) return *smallest;
+    double spare = 0, bytes_by_size[64] = {0};
+    FI__EACH (fi__value, node, r->old->nodes) {
+        if ((*node)->primitive == FI__CONSTANT)
+            spare += spare_share * (double)fi__most(fi__bytes(*node));
+        if ((*node)->primitive != FI__CONV || !(*node)->inputs[1]->is_weight) continue;
+        double count = (double)fi__most(fi__count((*node)->inputs[1]));
+        fi_type type = fi__operand_type(r->schedule->precision, (*node)->type);
+        bytes_by_size[ilogb(count)] += count * ((double)fi_type_size(type) - 1);
+    }
+    int size = 0;
+    while (size < 62 && (spare -= bytes_by_size[size]) >= 0) size++;
+    return *smallest = FI__MAX((int64_t)1 << size, negligible);
+}
+
+static bool fi__can_pack_filter(fi__value conv) {
+    fi__value filter = conv->inputs[1];
+    return filter->is_weight && !conv->as.conv.transposed && conv->as.conv.groups == 1 &&
+           !fi__filter_mask(conv) && fi__rank(conv) <= 4 && fi__is_fixed(fi__count(filter)) &&
+           fi__most(fi__span(&filter->shape, 2, fi__rank(filter))) <= FI__MOST_PACKED_TAPS;
+}
+
+/* ---- Either ---- */
+
+static bool fi__can_pack(fi__value product) {
+    return product->primitive == FI__CONV ? fi__can_pack_filter(product)
+                                          : fi__applies_weight(product);
+}
+
+static bool fi__is_worth_packing(fi__rewriter *r, fi__value product) {
+    return fi__can_pack(product) &&
+           (product->primitive != FI__CONV ||
+            fi__most(fi__count(product->inputs[1])) >= fi__smallest_packed_filter(r));
+}
+
+fi__levels fi__as_if_packed(fi__graph *g, fi__value product, fi__levels weight) {
+    fi__value conv = fi__if_conv(product);
+    if (fi__can_pack(product))
+        weight.stored = fi__from_weight_rows(g, conv, fi__as_weight_rows(g, conv, weight.stored));
+    return weight;
+}
+
+fi__value fi__pack_weight(fi__rewriter *r, fi__value product) {
+    fi__value weight = product->inputs[1];
+    if (!fi__is_float(weight->type) || !fi__is_worth_packing(r, product)) return NULL;
+    if (product->primitive != FI__CONV) return fi__packed_operand(r->g, weight);
+    fi__value packed = fi__pack_by_output(r->g, product, weight);
+    return packed ? fi__from_weight_rows(r->g, product, packed) : NULL;
+}
+
+fi__value fi__pack_steps(fi__rewriter *r, fi__value product, fi__levels weight) {
+    fi__value conv = fi__if_conv(product);
+    weight.scale = NULL;
+    fi__value packed =
+        fi__is_worth_packing(r, product) ? fi__pack_rows(r->g, conv, &weight, FI_F16) : NULL;
+    return packed ? fi__from_weight_rows(r->g, conv, packed) : NULL;
 }
 #line 1 "src/passes/passes.c"
 
@@ -27238,8 +27914,12 @@ fi__schedule fi__run_passes(const fi__script *script, fi__graph *graph, fi_preci
         fi__attach_gates(&s);
         fi__attach_prologues(&s);
         fi__merge_short_maps(&s);
+    } else {
+        fi__hoist_constants(&s);
+        fi__attach_reorders(&s);
     }
     if (s.graph->primitives >> FI__EXTREMES & 1) fi__attach_extremes(&s);
+    if (card->features & FI__HAS_WGMMA && !fi__runs_in_steps(&s)) fi__attach_moments(&s);
     return s;
 }
 #line 1 "src/passes/precision.c"
@@ -27257,11 +27937,13 @@ enum {
 
 typedef struct fi__precision_facts {
     bool after_matrix, before_matrix;
-    bool is_operand; /* of matrix work, perhaps through views */
+    bool is_operand; /* of matrix work, perhaps through views and a QUANTIZE */
     bool is_more_than_operand;
     bool is_table;         /* a gather picks from it, perhaps through views */
     bool is_computed_with; /* by anything but those and matrix work */
     bool is_sensitive; /* reaches a function that magnifies rounding, with no matrix work between */
+    /* Reaches attention's bias, with no matrix work between, and so may be a huge mask. */
+    bool is_bias;
     /* Reaches a logarithm or a phase, which tell apart numbers far too small for float16. */
     bool needs_range;
     /* The bins of a Fourier transform, or an exponential times a sine, as a vocoder makes them. */
@@ -27271,8 +27953,9 @@ typedef struct fi__precision_facts {
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
-    bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
-    bool is_statistic; /* a long sum or a single number, or computed from one and no larger */
+    bool is_norm_result; /* divided by a statistic, and since then only scaled, shifted or viewed */
+    bool is_kept_wide;   /* reaches an output or matrix work without being rounded to 16 bits */
+    bool is_statistic;   /* a long sum or a single number, or computed from one and no larger */
     /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
        numbers. */
     bool is_large;
@@ -27297,7 +27980,12 @@ static bool fi__is_spelled_out_product(fi__value node) {
            fi__broadcasts(term, term->inputs[0]);
 }
 
+static bool fi__is_bias(fi__value node, int input) {
+    return node->primitive == FI__ATTENTION && input && input == node->as.attention.bias;
+}
+
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {
+    if (fi__is_bias(node, input)) return false;
     if (node->primitive != FI__MAP)
         return fi__describe_primitive(node->primitive)->wide_inputs >> FI__MIN(input, 31) & 1 ||
                fi__is_spelled_out_product(node);
@@ -27380,6 +28068,19 @@ static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
     return fi__is_map_with(node, FI__KEEPS_WHOLE);
 }
 
+static bool fi__is_norm_result(const fi__precision_facts *facts, fi__value node) {
+    if (fi__is_view(node) || fi__is_map(node, FI__CAST))
+        return facts[node->inputs[0]->id].is_norm_result;
+    bool scales = fi__is_map(node, FI__MUL) || fi__is_map(node, FI__DIV);
+    for (int i = 0; i < 2 && (scales || fi__is_map(node, FI__ADD)); i++) {
+        fi__value other = node->inputs[1 - i];
+        if (!fi__broadcasts(node, other)) continue;
+        if (facts[node->inputs[i]->id].is_norm_result) return true;
+        if (scales && facts[other->id].is_statistic && !other->is_constant) return true;
+    }
+    return false;
+}
+
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
@@ -27390,6 +28091,7 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     own->is_statistic =
         fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__is_single(node);
     own->is_whole = fi__is_whole(facts, node);
+    own->is_norm_result = fi__is_norm_result(facts, node);
     own->is_exponential = fi__is_exponential(facts, node);
     own->is_spectrum = !node->is_constant && fi__is_spectrum(facts, node);
     own->is_large = fi__starts_large(node) || (is_matrix && (own->is_whole || sums_steps));
@@ -27406,6 +28108,24 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
 static bool fi__sums_rows(const fi__schedule *s, fi__value node) {
     return node->primitive == FI__REDUCE && node->as.reduce.op == FI__ADD &&
            node->as.reduce.axes >> s->placements[node->inputs[0]->id].inner == 1;
+}
+
+/* A product by a weight, perhaps with a bias and views. */
+static bool fi__is_projected(fi__value node) {
+    fi__value x = fi__view_base(node);
+    if (fi__is_map(x, FI__ADD) && (x->inputs[0]->is_weight || x->inputs[1]->is_weight))
+        x = fi__view_base(x->inputs[x->inputs[0]->is_weight]);
+    return fi__applies_weight(x);
+}
+
+/* Heads of queries and keys may have norms, but are no residual stream. Nor does a stream grow
+   where each sum starts from a norm's result, as in BERT. */
+static bool fi__is_beside_residual_stream(const fi__precision_facts *facts, fi__value node) {
+    fi__value sum = fi__view_base(node);
+    for (int i = 0; i < 2 && fi__is_map(sum, FI__ADD); i++)
+        if (facts[sum->inputs[i]->id].is_norm_result && fi__is_projected(sum->inputs[1 - i]))
+            return true;
+    return fi__splits_rows(node) && fi__is_projected(node);
 }
 
 /* Scales may be far too small for float16. */
@@ -27432,8 +28152,10 @@ static void fi__look_ahead(const fi__schedule *s, fi__precision_facts *facts, fi
         input->is_kept_wide |=
             is_matrix ? !fi__is_half(fi__operand_type(fi__precision_of(s, node), node->type))
                       : own->is_kept_wide;
+        input->is_bias |= fi__is_bias(node, i) || (own->is_bias && !fi__matrix_operands(node));
         input->needs_range |= fi__passes_range_back(own, node);
-        input->is_operand |= is_matrix || (fi__is_view(node) && own->is_operand);
+        bool restates = fi__is_view(node) || (fi__is_map(node, FI__QUANTIZE) && i == FI__MAPPED);
+        input->is_operand |= is_matrix || (restates && own->is_operand);
         bool picks = node->primitive == FI__GATHER && i == 0;
         input->is_table |= picks || (fi__is_view(node) && own->is_table);
         input->is_computed_with |= fi__is_view(node) ? own->is_computed_with : !is_matrix && !picks;
@@ -27448,16 +28170,18 @@ static bool fi__is_narrow(const fi__schedule *s, const fi__precision_facts *own,
                       !own->is_large && !(own->is_normalized && own->after_dense_product);
     /* What is not between matrix work may have other users that need every bit. */
     bool is_only_operand = own->is_operand && (own->after_matrix || !own->is_more_than_operand);
-    return (is_between || is_only_operand) && !own->is_parameter && !own->is_sensitive &&
-           !own->is_spectrum && node->input_count && !fi__has_trait(node, FI__KEEPS_TYPE) &&
-           s->placements[node->id].slot < 0;
+    /* A product in a bias, as for relative positions, is no more exact than the scores are. */
+    bool may_be_mask = own->is_bias && !fi__is_matrix_work(fi__view_base(node));
+    return (is_between || is_only_operand) && !may_be_mask && !own->is_parameter &&
+           !own->is_sensitive && !own->is_spectrum && node->input_count &&
+           !fi__has_trait(node, FI__KEEPS_TYPE) && s->placements[node->id].slot < 0;
 }
 
 /* An embedding is rounded as other weights are, and so one that is tied is the product's weight. */
 static bool fi__is_narrow_table(const fi__precision_facts *own, fi__value node) {
     return node->primitive == FI__CONSTANT && own->is_table && !own->is_computed_with &&
            own->before_matrix && (own->is_operand || !own->is_kept_wide) && !own->is_sensitive &&
-           fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
+           !own->is_bias && fi__most(fi__count(node)) >= FI__SMALLEST_NARROW_TABLE;
 }
 
 /* A model in float16 spells a norm's variance in float16 too, where it easily overflows. */
@@ -27502,6 +28226,7 @@ void fi__choose_precision(fi__schedule *s) {
         fi__value node = nodes->items[id];
         fi__precision_facts *own = &facts[id];
         fi_type type = node->type;
+        own->is_normalized &= !fi__is_beside_residual_stream(facts, node);
         if (fi__is_wide(s, own, node)) type = FI_F32;
         else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(own, node))
             type = fi__operand_type(s->precision, type);
@@ -27580,7 +28305,7 @@ static fi__value fi__project(fi__graph *g, fi__value x, fi__value weight, fi__va
 
 /* ---- Merging ---- */
 
-/* By node id: whether anything but a view reads it, directly or through reshapes. */
+/* By node id: whether anything but a view reads it, directly or through reshapes of whole rows. */
 static bool *fi__find_computed_with(const fi__graph *old, const int *uses) {
     bool *found = FI__NEW(old->job, bool, old->nodes.count);
     FI__EACH (fi__output, output, old->outputs) found[output->value->id] = true;
@@ -27588,7 +28313,8 @@ static bool *fi__find_computed_with(const fi__graph *old, const int *uses) {
         fi__value node = old->nodes.items[id];
         for (int i = 0; uses[id] && i < node->input_count; i++) {
             bool computes = node->primitive == FI__MAP && !fi__broadcasts(node, node->inputs[i]);
-            found[node->inputs[i]->id] |= computes || (node->primitive == FI__RESHAPE && found[id]);
+            bool keeps_rows = node->primitive == FI__RESHAPE && !fi__splits_rows(node);
+            found[node->inputs[i]->id] |= computes || (keeps_rows && found[id]);
         }
     }
     return found;
@@ -27767,9 +28493,18 @@ void fi__attach_prologues(fi__schedule *s) {
 
 /* ---- In floats ---- */
 
+/* Those of a concatenation are written by the kernels that compute its pieces. */
 static fi__value fi__half_steps(fi__graph *g, const fi__levels *levels) {
     fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F16) : NULL;
-    return fi__dequantize(g, levels->stored, NULL, zero, FI_F16);
+    fi__value x = levels->stored;
+    if (x->primitive != FI__CONCAT || x->is_weight || (zero && !fi__is_single(zero)))
+        return fi__dequantize(g, x, NULL, zero, FI_F16);
+    fi__value *pieces = FI__NEW(g->job, fi__value, x->input_count);
+    for (int i = 0; i < x->input_count; i++)
+        pieces[i] = fi__dequantize(g, x->inputs[i], NULL, zero, FI_F16);
+    fi__value steps = fi__retyped_clone(g, x, pieces, FI_F16);
+    fi__credit(g, steps, x->origin);
+    return steps;
 }
 
 /* How far from their zero point they can lie. */
@@ -27816,6 +28551,14 @@ static fi__value fi__exact_float_sums(fi__graph *g, fi__value product, const fi_
 
 /* ---- Products ---- */
 
+/* Those that sum the input, for a weight's zero point: over channels, and then over taps. */
+static int fi__summing_launches(fi__value product, const fi__levels *weight) {
+    fi__value w = weight->stored;
+    bool has_taps =
+        product->primitive == FI__CONV && !fi__surely_is(fi__span(&w->shape, 2, fi__rank(w)), 1);
+    return weight->zero ? 1 + has_taps : 0;
+}
+
 static const char *fi__obstacle_to_bytes(const fi__schedule *s, fi__value product,
                                          const fi__levels *a, const fi__levels *b) {
     fi_type left = a->stored->type, right = b->stored->type;
@@ -27824,6 +28567,10 @@ static const char *fi__obstacle_to_bytes(const fi__schedule *s, fi__value produc
     if (!are_integers && !are_fp8) return "no kernel multiplies the types of its operands";
     if (product->primitive == FI__CONV && product->as.conv.transposed)
         return "no 8-bit kernel takes such a transposed convolution";
+    int launches = fi__summing_launches(product, b);
+    if (launches && product->type != FI_I32 &&
+        fi__are_floats_faster(s, product, FI_F16, launches, 1))
+        return "the sums for its weight's zero point would take longer than 8 bits save";
     return fi__why_in_floats(s, product, left, right);
 }
 
@@ -27862,15 +28609,39 @@ static fi__value fi__product_of_steps(fi__rewriter *r, fi__value product, const 
     if (why && product->type == FI_I32) {
         sums = fi__exact_float_sums(g, product, a, b, why);
     } else if (why) {
-        fi__value left = fi__half_steps(g, a);
-        sums = fi__float_sums(g, product, left, fi__half_steps(g, b), why);
+        fi__value left = fi__half_steps(g, a), right = fi__pack_steps(r, product, *b);
+        sums = fi__float_sums(g, product, left, right ? right : fi__half_steps(g, b), why);
     }
     if (!sums)
-        sums = fi__is_code(a->stored->type) ? fi__narrow_product(g, product, a->stored, b->stored)
-                                            : fi__sum_steps(g, product, *a, *b);
+        sums = fi__is_code(a->stored->type)
+                   ? fi__narrow_product(g, product, a->stored, b->stored)
+                   : fi__sum_steps(g, product, *a, fi__as_if_packed(g, product, *b));
     if (product->type == FI_I32) return sums;
     return fi__dequantize(g, sums, fi__joint_scale(g, product, a->scale, b->scale), NULL,
                           product->type);
+}
+
+/* The left operand before it was rounded, if the product is faster without that; or NULL. */
+static fi__value fi__unrounded_operand(fi__rewriter *r, fi__value product, const fi__levels *a,
+                                       const fi__levels *b, const fi__origin **origin) {
+    /* One rounds, and sums too. A dynamic range takes another, or slows the kernel before. */
+    const int launches = (a->scale && !a->scale->is_constant) +
+                         FI__MAX(fi__summing_launches(product, b), 1),
+              bytes = 3;
+    if (!fi__is_float(product->type) || !b->stored->is_weight ||
+        !fi__are_floats_faster(r->schedule, product, product->type, launches, bytes))
+        return NULL;
+    fi__value x = fi__before_rounding(r->g, a, origin);
+    return x ? fi__cast(r->g, x, product->type) : NULL;
+}
+
+/* `weight` is NULL if it stays as it is. */
+static fi__value fi__product_of_floats(fi__graph *g, fi__value product, fi__value x,
+                                       fi__value weight, const char *why) {
+    const fi__value inputs[] = {x, weight ? weight : product->inputs[1], fi__filter_mask(product)};
+    fi__value result = fi__clone(g, product, inputs);
+    result->why_in_floats = why;
+    return result;
 }
 
 static fi__value fi__quantize_product(fi__rewriter *r, fi__value product) {
@@ -27880,21 +28651,19 @@ static fi__value fi__quantize_product(fi__rewriter *r, fi__value product) {
     g->origin = NULL; /* views do none of its work */
     bool has_left = fi__match_levels(g, product->inputs[0], &a, &origin);
     bool has_right = fi__match_levels(g, product->inputs[1], &b, &origin);
-    const char *why = has_left && has_right   ? fi__obstacle_to_moving(product, &a, &b)
-                      : has_left || has_right ? "only one of its operands is quantised to 8 bits"
-                                              : NULL;
-    bool moves = has_left && has_right && !why;
-    bool may_pack =
-        product->primitive == FI__MATMUL && (!moves || fi__grid_of(b.stored->type)->bits < 8);
-    fi__value packed = may_pack ? fi__packed_operand(g, product->inputs[1]) : NULL;
-    g->origin = moves && !packed ? origin : product->origin;
-    if (packed) {
-        const fi__value inputs[] = {product->inputs[0], packed};
-        return fi__clone(g, product, inputs);
+    bool has_both = has_left && has_right;
+    fi__value x = has_both ? fi__unrounded_operand(r, product, &a, &b, &origin) : NULL;
+    const char *why = x          ? "rounding its input would take longer than 8 bits save"
+                      : has_both ? fi__obstacle_to_moving(product, &a, &b)
+                                 : NULL;
+    if (has_both && !why) {
+        g->origin = origin;
+        return fi__product_of_steps(r, product, &a, &b);
     }
-    if (moves) return fi__product_of_steps(r, product, &a, &b);
-    product->why_in_floats = why;
-    return product;
+    fi__value packed = fi__pack_weight(r, product);
+    if (has_left != has_right && !packed) why = "only one of its operands is quantised to 8 bits";
+    g->origin = x ? origin : product->origin;
+    return fi__product_of_floats(g, product, x ? x : product->inputs[0], packed, why);
 }
 
 /* ---- Tables ---- */
@@ -27971,19 +28740,10 @@ fi__value fi__quantize_products(fi__rewriter *r, fi__value node) {
 /* ---- Signedness. A byte whose zero point is the other type's 0 is that type with its top bit
    flipped. It then needs no correction for a zero point, and is padded with plain zeros. ---- */
 
-enum { FI__TOP_BIT = 0x80 };
-
 static fi_type fi__other_signedness(fi_type type) { return type == FI_I8 ? FI_U8 : FI_I8; }
-/* What a flip adds to a level. */
-static double fi__flip_shift(fi_type from) { return from == FI_I8 ? FI__TOP_BIT : -FI__TOP_BIT; }
 
 static bool fi__is_better_flipped(fi_type type, fi__value zero) {
     return fi__is_byte_integer(type) && zero && fi__is_filled_with(zero, -fi__flip_shift(type));
-}
-
-static fi__value fi__flip_signedness(fi__graph *g, fi__value x) {
-    fi__value top = fi__number_value(g, x->type, fi__integer(FI__TOP_BIT));
-    return fi__bitcast(g, fi__binary(g, FI__XOR, x, top), fi__other_signedness(x->type));
 }
 
 /* What `x` is the flip of, or NULL. */
@@ -28023,6 +28783,27 @@ static bool fi__may_merge_heads(fi__value view) {
     return base->primitive == FI__MATMUL && !fi__is_unit(base, 0) && !base->inputs[1]->is_weight;
 }
 
+static bool fi__has_single_parameters(fi__value map) {
+    return map->input_count > FI__SCALE && fi__is_single(map->inputs[FI__SCALE]) &&
+           (map->input_count <= FI__ZERO_POINT || fi__is_single(map->inputs[FI__ZERO_POINT]));
+}
+
+static fi__value fi__scalar_parameter(fi__graph *g, fi__value map, int which) {
+    fi__value parameter = fi__parameter_of(map, which);
+    return parameter ? fi__reshape_to(g, parameter, 0, NULL) : NULL;
+}
+
+/* The same view of `levels`. A QUANTIZE of attention's result moves down past it. */
+static fi__value fi__view_of_levels(fi__graph *g, fi__value view, fi__value levels) {
+    if (!fi__is_map(levels, FI__QUANTIZE) || !fi__has_single_parameters(levels) ||
+        !levels->inputs[FI__SCALE]->is_constant || !fi__may_merge_heads(levels->inputs[0]))
+        return fi__same_view_of(g, view, levels);
+    fi__value x = fi__same_view_of(g, view, levels->inputs[0]);
+    fi__value scale = fi__scalar_parameter(g, levels, FI__SCALE);
+    g->origin = fi__join_origins(g->job, g->origin, levels->origin);
+    return fi__quantize(g, x, scale, fi__scalar_parameter(g, levels, FI__ZERO_POINT), levels->type);
+}
+
 static bool fi__is_max_pool(fi__value x) {
     return x->primitive == FI__REDUCE && x->as.reduce.op == FI__MAX &&
            x->inputs[0]->primitive == FI__VIEW;
@@ -28041,6 +28822,19 @@ static fi__value fi__scaled_before_view(fi__graph *g, fi__value x) {
     if (!fi__is_view(view) || !fi__drops_nothing(view) || !fi__is_single(factor)) return NULL;
     factor = fi__reshape_to(g, factor, 0, NULL);
     return fi__same_view_of(g, view, fi__binary(g, x->as.op, view->inputs[0], factor));
+}
+
+/* A piece that others read in its own levels takes a launch to get these. So with several, as in a
+   dense block, the whole is better quantized at once. */
+static bool fi__moves_into_pieces(const fi__quantizer *q, fi__value concat) {
+    int launches = 0;
+    bool are_all_same = true;
+    for (int i = 0; i < concat->input_count; i++) {
+        fi__value piece = concat->inputs[i];
+        launches += fi__decodes_levels(piece) && !fi__has_one_use(q->r, piece);
+        are_all_same &= fi__undoes(q, piece);
+    }
+    return launches <= 1 || are_all_same;
 }
 
 static fi__value fi__quantize_early(const fi__quantizer *q, fi__value x, int moves);
@@ -28064,7 +28858,7 @@ static fi__value fi__pick_levels(const fi__quantizer *q, fi__value x, fi__value 
         inputs[i] = i && fill ? fill : fi__quantize_early(q, x->inputs[i], moves);
     const fi__origin *origin = g->origin;
     g->origin = x->origin;
-    fi__value picked = fi__is_view(x) ? fi__same_view_of(g, x, inputs[0])
+    fi__value picked = fi__is_view(x) ? fi__view_of_levels(g, x, inputs[0])
                                       : fi__retyped_clone(g, x, inputs, q->type);
     g->origin = origin;
     return picked;
@@ -28089,19 +28883,10 @@ static fi__value fi__quantize_early(const fi__quantizer *q, fi__value x, int mov
         fi__is_view(x)
             ? (fi__drops_nothing(x) && !fi__may_merge_heads(x)) || fi__undoes(q, fi__view_base(x))
             : is_private && (fill || (q->keeps_order && fi__is_max_pool(x)) ||
-                             (x->primitive == FI__CONCAT && moves <= FI__MOST_MOVES / 2));
+                             (x->primitive == FI__CONCAT && moves <= FI__MOST_MOVES / 2 &&
+                              fi__moves_into_pieces(q, x)));
     return picks ? fi__pick_levels(q, x, fill, moves)
                  : fi__quantize(g, x, q->scale, q->zero, q->type);
-}
-
-static bool fi__has_single_parameters(fi__value map) {
-    return map->input_count > FI__SCALE && fi__is_single(map->inputs[FI__SCALE]) &&
-           (map->input_count <= FI__ZERO_POINT || fi__is_single(map->inputs[FI__ZERO_POINT]));
-}
-
-static fi__value fi__scalar_parameter(fi__graph *g, fi__value map, int which) {
-    fi__value parameter = fi__parameter_of(map, which);
-    return parameter ? fi__reshape_to(g, parameter, 0, NULL) : NULL;
 }
 
 static fi__value fi__move_quantize(fi__rewriter *r, fi__value node) {
@@ -28150,59 +28935,11 @@ static fi__value fi__move_dequantize(fi__graph *g, fi__value node) {
     return fi__dequantize_early(g, levels, scale, zero, node->type, 0);
 }
 
-/* ---- Integer products that are only scaled, as dynamic quantization writes them ---- */
-
-/* `factor` as a scale of the whole left operand, times a weight with one for each output. */
-static bool fi__split_scales(fi__value factor, fi__value *left, fi__value *right) {
-    factor = fi__view_base(factor);
-    if (!fi__is_map(factor, FI__MUL)) return false;
-    int side = factor->inputs[0]->is_weight;
-    *left = factor->inputs[side], *right = factor->inputs[1 - side];
-    return fi__is_single(*left) && (*right)->is_weight;
-}
-
-static fi__value fi__with_scale(fi__graph *g, const fi__levels *levels, fi__value scale) {
-    fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F32) : NULL;
-    return fi__dequantize(g, levels->stored, scale, zero, FI_F32);
-}
-
-/* As a float product of dequantized operands, which the other passes know. */
-static fi__value fi__scale_operands(fi__rewriter *r, fi__value node) {
-    fi__graph *g = r->g;
-    fi__value cast = node->inputs[0], factor = node->inputs[1], left, right;
-    if (node->type != FI_F32 || !fi__is_map(cast, FI__CAST) || fi__broadcasts(node, cast))
-        return node;
-    fi__value sums = cast->inputs[0];
-    fi__value product = sums->primitive == FI__RESHAPE ? sums->inputs[0] : sums;
-    if (!fi__is_matrix_work(product) || product->type != FI_I32 || !fi__has_one_use(r, cast) ||
-        !fi__has_one_use(r, sums) || !fi__has_one_use(r, product) ||
-        !fi__split_scales(factor, &left, &right))
-        return node;
-    bool is_conv = product->primitive == FI__CONV;
-    int outputs = is_conv ? 1 : 2, own_outputs = is_conv ? 1 : fi__rank(node) - 1;
-    bool is_by_output = fi__surely_equal(fi__count(right), fi__count(factor)) &&
-                        (fi__is_single(factor) ||
-                         (factor->primitive != FI__VIEW && (!is_conv || sums == product) &&
-                          fi__surely_equal(fi__count(factor), fi__dim(factor, own_outputs)) &&
-                          fi__surely_equal(fi__count(factor), fi__dim(product, outputs))));
-    const fi__origin *origin = fi__join_origins(g->job, cast->origin, product->origin);
-    fi__levels a, b;
-    if (!is_by_output || !fi__match_levels(g, product->inputs[0], &a, &origin) ||
-        !fi__match_levels(g, product->inputs[1], &b, &origin))
-        return node;
-    const fi__origin *own = g->origin;
-    g->origin = NULL; /* its siblings share the left operand */
-    right = fi__along(g, right, is_conv ? 0 : 2, fi__rank(product));
-    fi__value inputs[] = {fi__with_scale(g, &a, fi__reshape_to(g, left, 0, NULL)), NULL};
-    inputs[1] = fi__with_scale(g, &b, right);
-    origin = fi__join_origins(g->job, origin, fi__view_base(factor)->origin);
-    g->origin = fi__join_origins(g->job, own, origin);
-    return fi__reshape(g, fi__retyped_clone(g, product, inputs, FI_F32), &node->shape);
-}
-
 fi__value fi__move_quantizers(fi__rewriter *r, fi__value node) {
     if (fi__decodes_levels(node)) return fi__move_dequantize(r->g, node);
     if (node->is_weight) return node;
+    if (fi__is_view(node) && fi__is_map(node->inputs[0], FI__QUANTIZE))
+        return fi__view_of_levels(r->g, node, node->inputs[0]);
     if (fi__is_map(node, FI__MUL)) return fi__scale_operands(r, node);
     return fi__is_map(node, FI__QUANTIZE) ? fi__move_quantize(r, node) : node;
 }
@@ -28423,6 +29160,228 @@ fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node) {
     fi__value total = fi__reduce(g, op, partial, 1u << longest);
     return fi__cast(g, fi__reshape(g, total, &node->shape), node->type);
 }
+#line 1 "src/passes/reorders.c"
+/* A map that reads an anchor's result in another order, as after a transposition or a sub-pixel
+   convolution, needs no launch. The anchor's kernel can work out where each element goes, and
+   compute the map there, as long as its vectors stay whole. */
+
+
+/* With a shorter run, stores would not fill a sector. */
+enum { FI__SHORTEST_REORDERED_RUN = 16 };
+
+/* What some maps do with a node. */
+typedef struct fi__reading {
+    int search; /* the rest holds only for this one */
+    int reads;
+    fi__value reader;
+    bool is_result; /* of the maps */
+    bool follows;   /* from the reordered value */
+} fi__reading;
+
+typedef struct fi__reorder_search {
+    fi__schedule *s;
+    int *producers; /* by node id, 1 + the number of its group; as is the next */
+    fi__reading *readings;
+    int number;
+    fi__group maps;
+    fi__values computed, loaded; /* by those; inputs first */
+} fi__reorder_search;
+
+static fi__reading *fi__start_reading(fi__reorder_search *search, fi__value node) {
+    const fi__reading fresh = {search->number, 0, NULL, false, false};
+    search->readings[node->id] = fresh;
+    return &search->readings[node->id];
+}
+
+/* False if it needs an anchor, or what is not stored yet. A group's size bounds the depth. */
+static bool fi__visit_inputs(fi__reorder_search *search, fi__value node) {
+    fi__job *job = search->s->graph->job;
+    for (int i = 0; i < node->input_count; i++) {
+        fi__value input = node->inputs[i];
+        fi__reading *reading = &search->readings[input->id];
+        if (reading->search != search->number) {
+            fi__start_reading(search, input);
+            if (input->is_stored) FI__PUSH(job, search->loaded, input);
+            if (input->is_stored ? !search->producers[input->id] : !fi__visit_inputs(search, input))
+                return false;
+        }
+        reading->reads++;
+        reading->reader = node;
+    }
+    FI__PUSH(job, search->computed, node);
+    return !fi__is_anchor(node);
+}
+
+static bool fi__visit_maps(fi__reorder_search *search) {
+    search->number++;
+    search->computed.count = search->loaded.count = 0;
+    for (int i = search->maps.stores.count - 1; i >= 0; i--) {
+        fi__value stored = search->maps.stores.items[i];
+        fi__start_reading(search, stored)->is_result = true;
+        if (!fi__visit_inputs(search, stored)) return false;
+    }
+    return true;
+}
+
+/* Whether it is a reshape, or a transposition that may crop. */
+static bool fi__is_reordering(fi__value x) {
+    if (x->primitive != FI__VIEW) return x->primitive == FI__RESHAPE;
+    unsigned sources = 0;
+    for (int axis = 0; axis < fi__rank(x); axis++) {
+        if (fi__is_unit(x, axis)) continue;
+        unsigned source = 1u << x->as.view.source[axis];
+        if (x->as.view.step[axis] != 1 || sources & source) return false;
+        sources |= source;
+    }
+    return true;
+}
+
+static bool fi__is_long_run(fi__value x, int axis) {
+    return fi__is_whole_vectors(fi__dim(x, axis)) &&
+           fi__least(fi__dim(x, axis)) >= FI__SHORTEST_REORDERED_RUN;
+}
+
+/* The axis of `to` that holds whole the vectors along `axis` of `from`, or -1. Unless it is a view
+   of that, the two are in step. */
+static int fi__axis_of_vectors(fi__value from, int axis, fi__value to, bool is_view) {
+    for (int at = 0; at < fi__rank(to); at++) {
+        bool is_same = is_view ? to->as.view.source[at] == axis &&
+                                     fi__surely_equal(fi__dim(to, at), fi__dim(from, axis))
+                               : fi__surely_equal(fi__stride_of(to, at), fi__stride_of(from, axis));
+        if (is_same && fi__is_long_run(to, at)) return at;
+    }
+    return -1;
+}
+
+/* The last of the views through which the maps read `source`, if they keep its vectors; or NULL. */
+static fi__value fi__last_reordering(const fi__reorder_search *search, fi__value source, int axis) {
+    const fi__schedule *s = search->s;
+    fi__value x = source;
+    bool is_moved = false;
+    while (axis >= 0 && search->readings[x->id].reads == 1 &&
+           (x == source || (!x->is_stored && s->uses[x->id] == 1)) &&
+           fi__is_reordering(search->readings[x->id].reader)) {
+        fi__value view = search->readings[x->id].reader;
+        is_moved |= view->primitive == FI__VIEW;
+        axis = fi__axis_of_vectors(x, axis, view, view->primitive == FI__VIEW);
+        x = view;
+    }
+    if (axis < 0 || !is_moved) return NULL;
+    FI__EACH (fi__value, stored, search->maps.stores)
+        if (fi__axis_of_vectors(x, axis, *stored, false) != s->placements[(*stored)->id].inner)
+            return NULL;
+    return x;
+}
+
+/* Whether all that follows from `x` does so in step, and is either stored or read only here. */
+static bool fi__is_followed_in_step(fi__reorder_search *search, fi__value x) {
+    FI__EACH (fi__value, each, search->computed) {
+        fi__value node = *each;
+        fi__reading *own = &search->readings[node->id];
+        own->follows = node == x;
+        for (int i = 0; i < node->input_count; i++) {
+            if (!search->readings[node->inputs[i]->id].follows) continue;
+            if (!fi__reads_in_step(node, node->inputs[i])) return false;
+            own->follows = true;
+        }
+        if (own->follows && !own->is_result && own->reads != search->s->uses[node->id])
+            return false;
+    }
+    return true;
+}
+
+/* The axis of `result` along which the lanes of its group's kernel lie, or -1 if that does not
+   suit. A batch of products is fast only in cuBLASLt, which takes no such epilogue. */
+static int fi__axis_of_lanes(const fi__schedule *s, const fi__group *group, fi__value result) {
+    fi__value anchor = group->anchor;
+    if (!anchor || !fi__is_anchor(anchor) || group->reordered || result->is_weight ||
+        (anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0)))
+        return -1;
+    fi__value walked = anchor->primitive == FI__REDUCE ? anchor->inputs[0] : anchor;
+    if (!fi__surely_equal(fi__count(walked), fi__count(result))) return -1;
+    int axis = anchor->primitive == FI__CONV     ? 1
+               : anchor->primitive == FI__MATMUL ? 2
+                                                 : s->placements[walked->id].inner;
+    return fi__is_long_run(walked, axis) ? fi__axis_of_vectors(walked, axis, result, false) : -1;
+}
+
+static void fi__append_group(fi__reorder_search *search, fi__group group) {
+    FI__PUSH(search->s->graph->job, search->s->groups, group);
+    FI__EACH (fi__value, stored, group.stores)
+        search->producers[(*stored)->id] = search->s->groups.count;
+}
+
+static bool fi__is_loaded_last(const fi__reorder_search *search, fi__value source) {
+    FI__EACH (fi__value, other, search->loaded)
+        if (*other != source && search->producers[(*other)->id] >= search->producers[source->id])
+            return false;
+    return true;
+}
+
+/* The maps join the group that computes `source`. If that is for them alone, it runs as late as
+   they would. Otherwise they must be ready to run as early as it does. */
+static bool fi__join_producer(fi__reorder_search *search, fi__value source) {
+    fi__schedule *s = search->s;
+    fi__group *producer = &s->groups.items[search->producers[source->id] - 1], both = *producer;
+    bool is_private = s->uses[source->id] == 1 && !s->placements[source->id].parent;
+    bool can_wait = is_private && both.stores.count == 1;
+    both.size += search->computed.count;
+    if (both.size > FI__LARGEST_GROUP || !(can_wait || fi__is_loaded_last(search, source)))
+        return false;
+    both.reordered = fi__last_reordering(search, source, fi__axis_of_lanes(s, producer, source));
+    if (!both.reordered || !fi__is_followed_in_step(search, both.reordered)) return false;
+    both.unordered = source;
+    both.boundary = search->maps.boundary;
+    both.reordered_stores = search->maps.stores.count;
+    memset(&both.stores, 0, sizeof both.stores);
+    FI__EACH (fi__value, stored, search->maps.stores) FI__PUSH(s->graph->job, both.stores, *stored);
+    source->is_stored = !is_private;
+    FI__EACH (fi__value, stored, producer->stores)
+        if ((*stored)->is_stored) FI__PUSH(s->graph->job, both.stores, *stored);
+    FI__EACH (fi__value, stored, both.stores)
+        search->producers[(*stored)->id] = search->producers[source->id];
+    *producer = both;
+    if (!can_wait) return true;
+    producer->stores.count = 0;
+    fi__append_group(search, both);
+    return true;
+}
+
+/* Returns whether another group now computes these results of maps. */
+static bool fi__pass_maps_back(fi__reorder_search *search, fi__value *results, int count,
+                               const char *boundary) {
+    if ((*results)->is_weight || search->s->placements[(*results)->id].is_joined) return false;
+    search->maps.stores.items = results;
+    search->maps.stores.count = count;
+    search->maps.boundary = boundary;
+    if (!fi__visit_maps(search)) return false;
+    FI__EACH (fi__value, source, search->loaded)
+        if (fi__join_producer(search, *source)) return true;
+    return false;
+}
+
+void fi__attach_reorders(fi__schedule *s) {
+    fi__job *job = s->graph->job;
+    fi__reorder_search search = FI__ZERO;
+    search.s = s;
+    search.producers = FI__NEW(job, int, s->graph->nodes.count);
+    search.readings = FI__NEW(job, fi__reading, s->graph->nodes.count);
+    int count = s->groups.count;
+    fi__group *given = FI__COPY(job, &job->scratch, fi__group, s->groups.items, count);
+    s->groups.count = 0;
+    for (fi__group *group = given; group < given + count; group++) {
+        fi__values *stores = &group->stores;
+        if (!group->anchor &&
+            fi__pass_maps_back(&search, stores->items, stores->count, group->boundary))
+            continue;
+        /* A norm's first result may be the sum that it reads. */
+        if (group->reductions.count && stores->count > 1 &&
+            fi__pass_maps_back(&search, &stores->items[stores->count - 1], 1, "a norm reads it"))
+            stores->count--;
+        fi__append_group(&search, *group);
+    }
+    fi__drop_emptied_groups(s);
+}
 #line 1 "src/passes/repeats.c"
 /* Finds where a tensor repeats itself, as keys do that Expand has copied for grouped-query
    attention, and keeps one of each run. */
@@ -28436,13 +29395,25 @@ fi__size fi__common_divisor(fi__size a, fi__size b) {
     return fi__surely_multiple(b, a) ? fi__size_times(a, in_both) : fi__fixed(in_both);
 }
 
+/* As below, where a reshape has cut `stride` out of the middle of an axis that is broadcast. */
+static fi__size fi__repeats_within_axis(fi__value x, fi__size stride, fi__size extent) {
+    for (int axis = 0; x->primitive == FI__VIEW && axis < fi__rank(x); axis++) {
+        fi__size own = fi__stride_of(x, axis), span = fi__size_mul(own, fi__dim(x, axis));
+        if (!x->as.view.step[axis] && fi__surely_multiple(stride, own) &&
+            fi__surely_multiple(span, stride))
+            return fi__common_divisor(extent, fi__size_div(span, stride));
+    }
+    return fi__fixed(1);
+}
+
 /* Elements `stride` apart in `x` are equal in aligned runs of some length that divides `extent`. */
 static fi__size fi__repeats(fi__value x, fi__size stride, fi__size extent, int depth) {
     if (fi__is_single(fi__view_base(x))) return extent;
     while (x->primitive == FI__RESHAPE) x = x->inputs[0];
     int axis = 0;
     while (axis < fi__rank(x) && !fi__surely_equal(fi__stride_of(x, axis), stride)) axis++;
-    if (axis == fi__rank(x) || depth > FI__LONGEST_WALK) return fi__fixed(1);
+    if (axis == fi__rank(x)) return fi__repeats_within_axis(x, stride, extent);
+    if (depth > FI__LONGEST_WALK) return fi__fixed(1);
     extent = fi__common_divisor(extent, fi__dim(x, axis));
     if (x->primitive == FI__VIEW) {
         fi__value input = x->inputs[0];
@@ -28462,6 +29433,13 @@ static fi__size fi__repeats(fi__value x, fi__size stride, fi__size extent, int d
 
 fi__size fi__repeats_along(fi__value x, int axis) {
     return fi__repeats(x, fi__stride_of(x, axis), fi__dim(x, axis), 0);
+}
+
+fi__value fi__without_repeats(fi__graph *g, fi__value x, int axes) {
+    fi__value least = x;
+    for (int axis = 0; axis < axes; axis++)
+        if (fi__is_constant_along(x, axis)) least = fi__fixed_slice(g, least, axis, 0, 1);
+    return least;
 }
 
 static fi__value fi__every_nth(fi__graph *g, fi__value x, int axis, const fi__shape *kept,
@@ -28597,6 +29575,7 @@ typedef struct fi__rounded_projection {
     fi__value steps[FI__MOST_MOVES];
     int step_count;
     fi__value rounding; /* the step that was taken last, if that is a round trip */
+    bool is_rounded;    /* by any step */
     const fi__origin *origin;
 } fi__rounded_projection;
 
@@ -28642,18 +29621,17 @@ static bool fi__match_rounded_projection(const fi__rewriter *r, fi__value x,
                                          fi__rounded_projection *p) {
     for (int moves = 0; fi__is_view(x); x = x->inputs[0])
         if (!fi__has_one_use(r, x) || moves++ > FI__MOST_MOVES) return false;
-    bool rounds = false;
     for (p->result = x; x && fi__has_one_use(r, x) && x->partition == r->g->partition;) {
         p->origin = fi__join_origins(r->g->job, p->origin, x->origin);
         if (fi__applies_weight(x)) {
             p->matmul = x;
-            return rounds && x->type != FI_F64 && fi__is_fixed(fi__dim(x, 2)) &&
+            return x->type != FI_F64 && fi__is_fixed(fi__dim(x, 2)) &&
                    fi__is_whole_vectors(fi__dim(x, 2)) && fi__steps_go_by_column(p);
         }
         if (p->step_count == FI__MOST_MOVES) break;
         if (x->primitive != FI__RESHAPE) p->steps[p->step_count++] = x;
         if (fi__is_round_trip(x)) {
-            rounds = true;
+            p->is_rounded = true;
             p->origin = fi__join_origins(r->g->job, p->origin, x->inputs[0]->origin);
         }
         x = x->primitive == FI__RESHAPE ? x->inputs[0] : fi__before_step(r, x);
@@ -28666,7 +29644,8 @@ static void fi__gather_projections(const fi__rewriter *r, fi__value attention,
                                    fi__projection_merger *m) {
     const int operands[FI__MOST_SIBLINGS] = {FI__QUERIES, FI__KEYS, FI__VALUES};
     fi__rounded_projection keys = FI__ZERO;
-    if (!fi__match_rounded_projection(r, attention->inputs[FI__KEYS], &keys)) return;
+    if (!fi__match_rounded_projection(r, attention->inputs[FI__KEYS], &keys) || !keys.is_rounded)
+        return;
     for (int i = 0; i < FI__MOST_SIBLINGS; i++) {
         fi__rounded_projection p = FI__ZERO;
         p.operand = operands[i];
@@ -28731,26 +29710,33 @@ static fi__value fi__merge_arithmetic(fi__projection_merger *m, fi__value x, fi_
                                     : fi__by_member(m, x->type, factors));
 }
 
-/* A member that has just been rounded loses nothing by the same again. NULL if one has not, or if
-   their levels differ in more than signedness. */
+/* A member that has just been rounded loses nothing by the same again, and any other is left as it
+   is. NULL if their levels differ in more than signedness. */
 static fi__value fi__merge_roundings(fi__projection_merger *m, fi__value x) {
     double scales[FI__MOST_SIBLINGS] = {0}, zeros[FI__MOST_SIBLINGS] = {0};
+    double rounds[FI__MOST_SIBLINGS] = {0};
     fi_type type = FI_NO_TYPE;
+    bool round_all = true;
     for (int i = 0; i < m->count; i++) {
         fi__pop_step(&m->members[i], FI__DEQUANTIZE);
         fi__value step = m->members[i].rounding;
-        if (!step) return NULL;
+        scales[i] = fi__known_input(step, FI__SCALE, 1);
+        rounds[i] = step != NULL;
+        round_all &= step != NULL;
+        if (!step) continue;
         fi_type own = step->inputs[0]->type;
-        if (!i) type = own;
+        if (!type) type = own;
         if (fi_type_size(own) > 1 ||
             (own != type && !(fi__is_byte_integer(own) && fi__is_byte_integer(type))))
             return NULL;
-        scales[i] = fi__known_input(step, FI__SCALE, 1);
         zeros[i] = fi__known_input(step, FI__ZERO_POINT, 0) + fi__grid_of(type)->lowest -
                    fi__grid_of(own)->lowest;
     }
     fi__value scale = fi__by_member(m, x->type, scales), zero = fi__by_member(m, x->type, zeros);
-    return fi__dequantize(m->g, fi__quantize(m->g, x, scale, zero, type), scale, zero, x->type);
+    fi__value y =
+        fi__dequantize(m->g, fi__quantize(m->g, x, scale, zero, type), scale, zero, x->type);
+    if (round_all) return y;
+    return fi__where(m->g, fi__cast(m->g, fi__by_member(m, x->type, rounds), FI_BOOL), y, x);
 }
 
 /* The step to take next. A rounding waits until it is that of all. NULL at the end. */
@@ -28782,8 +29768,7 @@ static fi__value fi__same_views_of(fi__graph *g, fi__value view, fi__value base,
     return fi__same_view_of(g, view, x);
 }
 
-fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
-    if (node->primitive != FI__ATTENTION) return node;
+static fi__value fi__merge_for_attention(fi__rewriter *r, fi__value node) {
     fi__graph *g = r->g;
     fi__projection_merger m = FI__ZERO;
     m.g = g;
@@ -28805,6 +29790,172 @@ fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
     }
     g->origin = own;
     return merged ? fi__clone(g, node, inputs) : node;
+}
+
+/* ---- Where the file has one product for all three ---- */
+
+/* The slice that `x` rounds and moves, only moved; or NULL. Factors join `scale`, if given. */
+static fi__value fi__unrounded_slice(fi__graph *g, fi__value x, double *scale,
+                                     const fi__origin **origin, int moves) {
+    if (moves > FI__MOST_MOVES) return NULL;
+    if (x->primitive == FI__VIEW && fi__guess(fi__count(x)) < fi__guess(fi__count(x->inputs[0])))
+        return x;
+    double factor = 1;
+    fi__value before = fi__is_view(x)         ? x->inputs[0]
+                       : fi__is_round_trip(x) ? x->inputs[0]->inputs[0]
+                       : scale                ? fi__match_scaling(x, &factor)
+                                              : NULL;
+    fi__value slice = before ? fi__unrounded_slice(g, before, scale, origin, moves + 1) : NULL;
+    if (!slice) return NULL;
+    if (fi__is_view(x) && slice == before) return x;
+    if (scale) *scale *= factor;
+    *origin = fi__join_origins(g->job, *origin, x->origin);
+    if (fi__is_round_trip(x)) *origin = fi__join_origins(g->job, *origin, x->inputs[0]->origin);
+    return fi__is_view(x) ? fi__same_view_of(g, x, slice) : slice;
+}
+
+/* Rounding a slice would take a launch, so attention does without, as for its scores. */
+static fi__value fi__read_slices_unrounded(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    const fi__origin *origin = g->origin;
+    fi__value draft = fi__copy_node(g->job, &g->job->scratch, node);
+    fi__value *inputs =
+        FI__COPY(g->job, &g->job->scratch, fi__value, node->inputs, node->input_count);
+    bool changes = false;
+    g->origin = NULL;
+    for (int i = 0; i <= FI__VALUES && !fi__must_be_exact(r->schedule, node); i++) {
+        double *scale = i == FI__VALUES ? NULL : &draft->as.attention.scale;
+        fi__value slice = fi__unrounded_slice(g, inputs[i], scale, &origin, 0);
+        changes |= slice && slice != inputs[i];
+        if (slice) inputs[i] = slice;
+    }
+    g->origin = origin;
+    return changes ? fi__retyped_clone(g, draft, inputs, node->type) : node;
+}
+
+fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
+    if (node->primitive != FI__ATTENTION) return node;
+    return fi__merge_for_attention(r, fi__read_slices_unrounded(r, node));
+}
+#line 1 "src/passes/scaled_products.c"
+/* Dynamic quantization writes an integer product, and then scales it. That becomes a float product
+   of dequantized operands, which the other passes know. */
+
+
+typedef struct fi__scaled_product {
+    fi__value product;
+    fi__value left, right; /* the scales of the operands, perhaps swapped if neither is a weight */
+    fi__value bias;        /* floats, or NULL */
+    const fi__origin *origin;
+} fi__scaled_product;
+
+/* The floats that `x` counts in whole steps of `scale`, viewed as `x` is; or NULL. */
+static fi__value fi__counted_bias(fi__graph *g, fi__value x, fi__value scale,
+                                  const fi__origin **origin) {
+    const fi__op steps[] = {FI__CAST, FI__FLOOR, FI__DIV};
+    fi__value counts = x->primitive == FI__RESHAPE ? x->inputs[0] : x, bias = counts;
+    *origin = fi__join_origins(g->job, *origin, x->origin);
+    for (int i = 0; i < FI__COUNT(steps); bias = bias->inputs[0], i++) {
+        if (!fi__is_map(bias, steps[i])) return NULL;
+        if (steps[i] == FI__DIV && fi__view_base(bias->inputs[1]) != fi__view_base(scale))
+            return NULL;
+        *origin = fi__join_origins(g->job, *origin, bias->origin);
+    }
+    bool suits = bias->is_weight && fi__is_single(scale) &&
+                 fi__surely_same_shape(&bias->shape, &counts->shape);
+    return suits ? fi__reshape(g, bias, &x->shape) : NULL;
+}
+
+static bool fi__split_scales(fi__value factor, fi__scaled_product *p) {
+    factor = fi__view_base(factor);
+    if (!fi__is_map(factor, FI__MUL)) return false;
+    int side = factor->inputs[0]->is_weight;
+    p->left = factor->inputs[side], p->right = factor->inputs[1 - side];
+    return fi__is_single(p->left) && (p->right->is_weight || fi__is_single(p->right));
+}
+
+static bool fi__scales_by_output(fi__value factor, fi__value sums, const fi__scaled_product *p) {
+    bool is_conv = p->product->primitive == FI__CONV;
+    if (!fi__surely_equal(fi__count(p->right), fi__count(factor))) return false;
+    if (fi__is_single(factor)) return true;
+    return factor->primitive != FI__VIEW && (!is_conv || sums == p->product) &&
+           fi__surely_equal(fi__count(factor), fi__dim(factor, is_conv ? 1 : fi__rank(sums) - 1)) &&
+           fi__surely_equal(fi__count(factor), fi__dim(p->product, is_conv ? 1 : 2));
+}
+
+/* Older quantizers add the bias to the integers, rounded down. */
+static bool fi__match_scaled_product(fi__rewriter *r, fi__value node, fi__scaled_product *p) {
+    fi__job *job = r->g->job;
+    fi__value cast = node->inputs[0], factor = node->inputs[1];
+    if (node->type != FI_F32 || !fi__is_map(cast, FI__CAST) || fi__broadcasts(node, cast) ||
+        cast->inputs[0]->type != FI_I32 || !fi__has_one_use(r, cast))
+        return false;
+    fi__value sums = cast->inputs[0];
+    p->origin = fi__join_origins(job, cast->origin, fi__view_base(factor)->origin);
+    if (fi__is_map(sums, FI__ADD)) {
+        p->origin = fi__join_origins(job, p->origin, sums->origin);
+        p->bias = fi__counted_bias(r->g, sums->inputs[1], factor, &p->origin);
+        if (!p->bias || !fi__has_one_use(r, sums) || fi__broadcasts(sums, sums->inputs[0]) ||
+            fi__must_be_exact(r->schedule, sums))
+            return false;
+        sums = sums->inputs[0];
+    }
+    p->product = sums->primitive == FI__RESHAPE ? sums->inputs[0] : sums;
+    p->origin = fi__join_origins(job, p->origin, p->product->origin);
+    return fi__is_matrix_work(p->product) && fi__has_one_use(r, sums) &&
+           fi__has_one_use(r, p->product) && fi__split_scales(factor, p) &&
+           fi__scales_by_output(factor, sums, p);
+}
+
+static fi__value fi__real_operand(fi__graph *g, const fi__levels *levels) {
+    fi__value zero = levels->zero ? fi__cast_parameter(g, levels->zero, FI_F32) : NULL;
+    return fi__dequantize(g, levels->stored, levels->scale, zero, FI_F32);
+}
+
+/* The product of the floats under two operands that are both dynamically quantized; or NULL. No
+   kernel takes a batch of bytes, and attention fuses only without the rounding. */
+static fi__value fi__unrounded_product(fi__rewriter *r, fi__scaled_product *p, fi__levels a,
+                                       fi__levels b) {
+    if (p->bias || fi__must_be_exact(r->schedule, p->product)) return NULL;
+    for (int swaps = 0; swaps < 2; swaps++) {
+        a.scale = swaps ? p->right : p->left, b.scale = swaps ? p->left : p->right;
+        fi__value inputs[] = {fi__before_rounding(r->g, &a, &p->origin), NULL};
+        inputs[1] = inputs[0] ? fi__before_rounding(r->g, &b, &p->origin) : NULL;
+        if (inputs[1]) return fi__retyped_clone(r->g, p->product, inputs, FI_F32);
+    }
+    return NULL;
+}
+
+/* NULL if its bias is rounded by some other scale, which might be what the model means. */
+static fi__value fi__product_by_weight(fi__graph *g, const fi__scaled_product *p, fi__levels a,
+                                       fi__levels b) {
+    const fi__origin *rounding = NULL;
+    a.scale = fi__reshape_to(g, p->left, 0, NULL);
+    b.scale =
+        fi__along(g, p->right, p->product->primitive == FI__CONV ? 0 : 2, fi__rank(p->product));
+    if (p->bias && (p->left->is_constant || !fi__before_rounding(g, &a, &rounding))) return NULL;
+    fi__value inputs[] = {fi__real_operand(g, &a), NULL};
+    inputs[1] = fi__real_operand(g, &b);
+    return fi__retyped_clone(g, p->product, inputs, FI_F32);
+}
+
+fi__value fi__scale_operands(fi__rewriter *r, fi__value node) {
+    fi__graph *g = r->g;
+    const fi__origin *own = g->origin;
+    fi__scaled_product p = FI__ZERO;
+    fi__levels a, b;
+    if (!fi__match_scaled_product(r, node, &p) ||
+        !fi__match_levels(g, p.product->inputs[0], &a, &p.origin) ||
+        !fi__match_levels(g, p.product->inputs[1], &b, &p.origin))
+        return node;
+    g->origin = NULL; /* its siblings share the left operand */
+    fi__value product = p.right->is_weight ? fi__product_by_weight(g, &p, a, b)
+                                           : fi__unrounded_product(r, &p, a, b);
+    g->origin = product ? fi__join_origins(g->job, own, p.origin) : own;
+    if (!product) return node;
+    fi__credit(g, product, g->origin);
+    fi__value y = fi__reshape(g, product, &node->shape);
+    return p.bias ? fi__add(g, y, p.bias) : y;
 }
 #line 1 "src/passes/short_maps.c"
 /* Horizontal fusion of groups: short maps of any shapes share a launch, as the rotations of queries
@@ -28956,6 +30107,7 @@ void fi__place_states(fi__schedule *s) {
 
 /* One step of the tensor cores is this many 16-bit channels deep, however few of them are real. */
 enum { FI__CHANNELS_PER_STEP = 16 };
+enum { FI__NARROWEST_PATCH = 4, FI__LONGEST_TMA_STRIDE = 8 };
 
 /* [A, B, positions...] as [A, phases and B together, coarse...]. The tensor is first shifted by
    `before`, and cut or padded with zeros to fill `coarse`. */
@@ -29022,6 +30174,48 @@ static fi__value fi__unstride_input(fi__graph *g, fi__value conv) {
     fi__value mask = fi__own_taps(g, filter, taps, old->stride);
     if (!mask) return unstrided;
     return fi__masked_conv(g, unstrided, fi__space_to_depth(g, mask, NULL, taps, old->stride));
+}
+
+/* Whether its windows are large, and lie side by side. */
+static bool fi__cuts_patches(fi__value conv) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    int spatial = fi__rank(conv) - 2;
+    for (int i = 0; i < spatial; i++)
+        if (rule->dilation[i] != 1 ||
+            !fi__surely_is(fi__dim(conv->inputs[1], 2 + i), rule->stride[i]))
+            return false;
+    return rule->groups == 1 && rule->stride[spatial - 1] >= FI__NARROWEST_PATCH;
+}
+
+/* With its channels last, each row of a patch is contiguous, and so can pass for one pixel. */
+static bool fi__has_patch_rows_in_place(fi__rewriter *r, fi__value conv) {
+    const fi__conv_rule *rule = &conv->as.conv;
+    fi__value x = conv->inputs[0];
+    int last = fi__rank(x) - 3;
+    return last == 1 && rule->stride[0] <= FI__LONGEST_TMA_STRIDE &&
+           fi__surely_is(rule->pad[last], 0) && fi__inner_so_far(r, x) == 1 &&
+           fi__is_whole_vectors(fi__dim(x, 1));
+}
+
+/* A product of each patch by the filter. Tiles can then split its depth among blocks. */
+static fi__value fi__multiply_patches(fi__rewriter *r, fi__value conv) {
+    fi__graph *g = r->g;
+    fi__conv_rule rule = conv->as.conv;
+    fi__value x = conv->inputs[0], filter = conv->inputs[1];
+    int spatial = fi__rank(x) - 2, first = fi__has_patch_rows_in_place(r, conv) ? spatial - 1 : 0;
+    fi__size before[FI_MAX_RANK] = FI__ZERO, coarse[FI_MAX_RANK] = FI__ZERO,
+             taps[FI_MAX_RANK] = FI__ZERO;
+    int64_t phases[FI_MAX_RANK] = {1, 1, 1};
+    for (int i = 0; i < spatial; i++) {
+        coarse[i] = fi__dim(i < first ? x : conv, 2 + i);
+        taps[i] = i < first ? fi__dim(filter, 2 + i) : fi__fixed(1);
+        if (i < first) continue;
+        before[i] = rule.pad[i], phases[i] = rule.stride[i];
+        rule.pad[i] = fi__fixed(0), rule.stride[i] = 1;
+    }
+    fi__value patches = fi__space_to_depth(g, x, before, coarse, phases);
+    return fi__conv(g, patches, fi__space_to_depth(g, filter, NULL, taps, phases), &rule,
+                    conv->shape.dims + 2);
 }
 
 /* A transposed filter [in, out per group, taps...] as an ordinary one with outputs ordered by
@@ -29091,8 +30285,98 @@ static fi__value fi__unstride_output(fi__graph *g, fi__value conv) {
 
 fi__value fi__remove_strides(fi__rewriter *r, fi__value node) {
     if (node->primitive != FI__CONV || fi__filter_mask(node)) return node;
-    return node->as.conv.transposed ? fi__unstride_output(r->g, node)
-                                    : fi__unstride_input(r->g, node);
+    if (node->as.conv.transposed) return fi__unstride_output(r->g, node);
+    fi__value unstrided = fi__unstride_input(r->g, node);
+    return unstrided == node && fi__cuts_patches(node) ? fi__multiply_patches(r, node) : unstrided;
+}
+#line 1 "src/passes/unrounding.c"
+/* Finds the floats under levels that span their whole range: dynamic ones, and those of a
+   concatenation of other levels. Nothing saturates, so what takes the floats only rounds less. */
+
+
+
+
+/* A zero point is a whole number in any type. */
+static bool fi__restates(fi__value parameter, fi__value source, bool is_whole) {
+    if (!parameter || !fi__is_single(parameter)) return false;
+    for (int moves = 0; moves < FI__MOST_MOVES; moves++) {
+        parameter = fi__view_base(parameter);
+        if (parameter == fi__view_base(source)) return true;
+        if (!fi__is_float_cast(parameter) &&
+            !(is_whole && fi__is_map(parameter, FI__CAST) && parameter->type != FI_BOOL &&
+              parameter->type != FI_I8))
+            break;
+        parameter = parameter->inputs[0];
+    }
+    return false;
+}
+
+static bool fi__are_dynamic(fi__graph *g, const fi__levels *levels, fi__value quantize) {
+    if (!levels->scale || levels->scale->is_constant) return false;
+    fi__dynamic_levels dynamic = fi__dynamic_levels_of(g, quantize->inputs[0]);
+    return dynamic.levels == quantize && fi__restates(levels->scale, dynamic.scale, false) &&
+           fi__restates(levels->zero, dynamic.zero, true);
+}
+
+typedef struct fi__level_range {
+    double lowest, highest, step;
+} fi__level_range;
+
+/* Of a QUANTIZE to `type`, or a DEQUANTIZE from it. False unless it is known. */
+static bool fi__range_of_levels(fi__value map, fi_type type, fi__level_range *range) {
+    fi__value zero_point = fi__parameter_of(map, FI__ZERO_POINT);
+    fi__number scale, zero = {0};
+    if (map->input_count <= FI__SCALE || !fi__is_uniform(map->inputs[FI__SCALE], &scale) ||
+        !(scale.real > 0) || (zero_point && !fi__is_uniform(zero_point, &zero)))
+        return false;
+    range->lowest = (fi__grid_of(type)->lowest - zero.real) * scale.real;
+    range->highest = (fi__grid_of(type)->highest - zero.real) * scale.real;
+    range->step = scale.real;
+    return true;
+}
+
+/* Quantizers round a zero point, which moves a range by up to half a step. */
+static bool fi__span_their_pieces(const fi__levels *levels, fi__value quantize) {
+    fi__value concat = quantize->inputs[0];
+    fi__level_range whole, own;
+    if (concat->primitive != FI__CONCAT || !fi__is_byte_integer(quantize->type) ||
+        !fi__range_of_levels(quantize, quantize->type, &whole) ||
+        !fi__are_same_parameter(levels->scale, quantize->inputs[FI__SCALE]) ||
+        !fi__are_same_parameter(levels->zero, fi__parameter_of(quantize, FI__ZERO_POINT)))
+        return false;
+    for (int i = 0; i < concat->input_count; i++) {
+        fi__value piece = concat->inputs[i];
+        if (!fi__decodes_levels(piece) ||
+            !fi__range_of_levels(piece, piece->inputs[0]->type, &own) ||
+            own.lowest < whole.lowest - whole.step || own.highest > whole.highest + whole.step)
+            return false;
+    }
+    return true;
+}
+
+static fi__value fi__floats_under(fi__graph *g, const fi__levels *levels, fi__value stored,
+                                  const fi__origin **origin, int moves) {
+    if (moves > FI__MOST_MOVES) return NULL;
+    *origin = fi__join_origins(g->job, *origin, stored->origin);
+    if (fi__is_map(stored, FI__QUANTIZE) && stored->inputs[0]->type == FI_F32) {
+        bool span_it = fi__are_dynamic(g, levels, stored) || fi__span_their_pieces(levels, stored);
+        return span_it ? stored->inputs[0] : NULL;
+    }
+    if (!fi__has_trait(stored, FI__INDEXES)) return NULL;
+    fi__value x = fi__floats_under(g, levels, stored->inputs[0], origin, moves + 1);
+    if (!x || fi__is_view(stored)) return x ? fi__same_view_of(g, stored, x) : NULL;
+    fi__value inputs[] = {x, fi__scalar(g, FI_F32, 0)};
+    bool pads_with_zeros = levels->zero ? fi__restates(stored->inputs[1], levels->zero, true)
+                                        : fi__is_filled_with(stored->inputs[1], 0);
+    return pads_with_zeros ? fi__retyped_clone(g, stored, inputs, FI_F32) : NULL;
+}
+
+fi__value fi__before_rounding(fi__graph *g, const fi__levels *levels, const fi__origin **origin) {
+    const fi__origin *with_rounding = *origin;
+    if (levels->stored->is_constant) return NULL;
+    fi__value x = fi__floats_under(g, levels, levels->stored, &with_rounding, 0);
+    if (x) *origin = with_rounding;
+    return x;
 }
 #line 1 "src/passes/upsampling.c"
 /* A convolution of an image whose pixels are repeated, as after nearest upsampling, meets each
@@ -29529,6 +30813,9 @@ typedef struct fi__coordinates {
     fi__index at[FI_MAX_RANK];
 } fi__coordinates;
 
+/* What is rough may trade a few bits for speed. ERF and TANH are cheaper still with 1 added. */
+typedef enum fi__accuracy { FI__ACCURATE, FI__ROUGH, FI__ROUGH_PLUS_ONE } fi__accuracy;
+
 typedef enum fi__form {
     FI__NAMED,     /* a variable of the kernel around the program */
     FI__SUM,       /* `index` */
@@ -29537,7 +30824,7 @@ typedef enum fi__form {
     FI__INSIDE,    /* 0 <= operand 0 < `number` */
     FI__POSITION,  /* operand 0, a gather index, as a safe coordinate below `number` */
     FI__IMMEDIATE, /* `number`, the bits of a `type` */
-    FI__COMPUTE,   /* `op`; if `number` is set, a few bits may be traded for speed */
+    FI__COMPUTE,   /* `op`; `number` is a fi__accuracy */
     /* `op` over all the steps of a team, of operand 0; operand 1 is its identity. `number` is the
        phase whose loop takes the steps, or 0 if operand 0 already covers the thread's. A map or an
        epilogue has no team: it takes operand 2, and adds up the steps only if that is NaN. */
@@ -29859,6 +31146,24 @@ static bool fi__has_unit_scale(fi__value map) {
            map->inputs[FI__SCALE]->type != FI_F64 && fi__is_filled_with(map->inputs[FI__SCALE], 1);
 }
 
+static bool fi__is_rough_curve(fi__expr e) {
+    return e->form == FI__COMPUTE && (e->op == FI__ERF || e->op == FI__TANH) &&
+           fi__surely_is(e->number, FI__ROUGH);
+}
+
+/* The expression of `map` if that adds 1 to a rough curve, as GELU does; or NULL. */
+static fi__expr fi__curve_plus_one(fi__program *p, fi__value map, const fi__expr *operands) {
+    for (int side = 0; map->as.op == FI__ADD && side < 2; side++) {
+        fi__expr curve = operands[side];
+        if (!curve || !fi__is_rough_curve(curve) || !fi__is_filled_with(map->inputs[1 - side], 1))
+            continue;
+        fi__expression draft = fi__draft_op(curve->op, map->type, curve->operands);
+        draft.number = fi__fixed(FI__ROUGH_PLUS_ONE);
+        return fi__express(p, &draft);
+    }
+    return NULL;
+}
+
 static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordinates *place,
                                  fi__expr condition) {
     fi__expr operands[3] = {NULL, NULL, NULL};
@@ -29873,6 +31178,8 @@ static fi__expr fi__evaluate_map(fi__program *p, fi__value map, const fi__coordi
         }
     }
     if (map->is_unrounded) return operands[0];
+    fi__expr raised = fi__curve_plus_one(p, map, operands);
+    if (raised) return raised;
     bool is_unscaled = fi__has_unit_scale(map);
     if (is_unscaled)
         operands[FI__SCALE] = fi__named_value(p, "1.0f", FI_F32, FI__BEFORE_ANCHOR, false);
@@ -29895,6 +31202,16 @@ static fi__expr fi__overlay(fi__program *p, fi__value whole, fi__value piece,
     }
     fi__expr inner = fi__evaluate(p, piece, &source, fi__both(p, condition, covers));
     return otherwise ? fi__compute(p, FI__WHERE, whole->type, covers, inner, otherwise) : inner;
+}
+
+/* A load that is not wanted gives zeros, which saves a MaxPool of bytes half of its work. */
+static fi__expr fi__evaluate_pad(fi__program *p, fi__value pad, const fi__coordinates *place,
+                                 fi__expr condition) {
+    fi__value x = pad->inputs[0], fill = pad->inputs[1];
+    bool is_free = fi__is_byte_integer(x->type) && fi__is_filled_with(fill, 0) && !x->is_constant &&
+                   fi__memref_of(p->memrefs, x);
+    return fi__overlay(p, pad, x, pad->as.before, place, condition,
+                       is_free ? NULL : fi__evaluate(p, fill, place, NULL));
 }
 
 static fi__expr fi__evaluate_concat(fi__program *p, fi__value concat, const fi__coordinates *place,
@@ -29969,9 +31286,7 @@ static fi__expr fi__evaluate_anew(fi__program *p, fi__value value, const fi__coo
     case FI__VIEW:
         source = fi__look_through(p, value, place);
         return fi__evaluate(p, value->inputs[0], &source, condition);
-    case FI__PAD:
-        return fi__overlay(p, value, value->inputs[0], value->as.before, place, condition,
-                           fi__evaluate(p, value->inputs[1], place, NULL));
+    case FI__PAD: return fi__evaluate_pad(p, value, place, condition);
     case FI__CONCAT: return fi__evaluate_concat(p, value, place, condition);
     case FI__GATHER: return fi__evaluate_gather(p, value, place, condition);
     case FI__PACKED: return fi__evaluate_packed(p, value, place, condition);
@@ -30407,10 +31722,11 @@ typedef struct fi__setting {
 } fi__setting;
 
 typedef enum fi__skeleton {
-    FI__PLAIN_SKELETON,   /* a kernel in src/kernels/ that needs only settings and arguments */
-    FI__MAP_SKELETON,     /* a thread for each `item` */
-    FI__REDUCE_SKELETON,  /* a team of threads for each `item` shares its steps */
-    FI__EPILOGUE_SKELETON /* a kernel in src/kernels/ gives `total` at the place `at` */
+    FI__PLAIN_SKELETON,    /* a kernel in src/kernels/ that needs only settings and arguments */
+    FI__MAP_SKELETON,      /* a thread for each `item` */
+    FI__REDUCE_SKELETON,   /* a team of threads for each `item` shares its steps */
+    FI__EPILOGUE_SKELETON, /* a kernel in src/kernels/ gives `total` at the place `at` */
+    FI__OPERAND_SKELETON   /* such a kernel asks for `operand` there */
 } fi__skeleton;
 
 typedef struct fi__kernel_desc {
@@ -30423,6 +31739,8 @@ typedef struct fi__kernel_desc {
     /* With an epilogue: what a `team` computes for each row of an operand, into shared memory. It
        has the lanes of `program`, and its totals take no loop. */
     fi__program *prologue;
+
+    fi__expr operand; /* in float32; an epilogue may have one too, which `finish` hands back */
 
     int most_threads; /* reductions */
     fi__size steps;
@@ -30618,6 +31936,7 @@ int fi__fetched_registers(const fi__program *p, int pixels) {
 static void fi__label_live(fi__kernel_desc *d) {
     fi__program *p = d->program;
     if (p->tail) p->tail->label = 1;
+    if (d->operand) d->operand->label = 1;
     for (int id = p->expressions.count - 1; id >= 0; id--) {
         fi__expr e = p->expressions.items[id];
         if (e->form == FI__STORE) e->label = 1;
@@ -30743,6 +32062,7 @@ static fi__key fi__complete_program(fi__kernel_desc *d) {
     fi__label_live(d);
     if (d->skeleton == FI__REDUCE_SKELETON && !fi__bring_weights_forward(p)) fi__put_off_weights(p);
     fi__key key = fi__declarations_key(d);
+    if (d->operand) key = fi__mix(key, (uint64_t)d->operand->label);
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label) key = fi__complete_expression(d, key, *e);
     return key;
@@ -31081,7 +32401,9 @@ static void fi__put_value(fi__writer *w, fi__expr e) {
     case FI__TOTAL: fi__put(w, e->varies ? "total~[l]" : "total~[0]", e->label); break;
     case FI__COMPUTE:
         if (e->op == FI__CUSTOM) fi__put_custom(w, e);
-        else fi__put_op(w, e->op, e->type, e->operands, fi__surely_is(e->number, 1));
+        else if (fi__surely_is(e->number, FI__ROUGH_PLUS_ONE))
+            fi__put(w, "rough_@_plus_one($)", e->op == FI__ERF ? "erf" : "tanh", e->operands[0]);
+        else fi__put_op(w, e->op, e->type, e->operands, fi__surely_is(e->number, FI__ROUGH));
         break;
     default: (fi__joins_extremes(e) ? fi__put_joining : fi__put_access)(w, e); break;
     }
@@ -31256,7 +32578,7 @@ static const char *fi__total_type(const fi__program *p) {
 }
 
 /* Loads are apart from the rest, so that the kernel can start them early. */
-static void fi__put_epilogue(fi__writer *w) {
+static void fi__put_fetch(fi__writer *w) {
     const fi__program *p = w->d->program;
     fi__put(w, "struct Fetched {\n");
     FI__EACH (fi__expr, e, p->expressions)
@@ -31267,14 +32589,30 @@ static void fi__put_epilogue(fi__writer *w) {
     FI__EACH (fi__expr, e, p->expressions)
         if ((*e)->label && fi__is_fetched(*e))
             fi__put(w, "    fetched.v~ = v~;\n", (*e)->label, (*e)->label);
+    fi__put(w, "}\n\n");
+}
+
+static void fi__put_operand(fi__writer *w) {
+    fi__put_fetch(w);
+    fi__put(w, "DEVICE void compute(const Arguments &a, Place at, const Fetched &fetched, "
+               "float *operand) {\n");
+    fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
+    fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
+    fi__put(w, "    EACH_LANE(l) operand[l] = $;\n}\n\n", w->d->operand);
+}
+
+static void fi__put_epilogue(fi__writer *w) {
+    const fi__program *p = w->d->program;
+    fi__put_fetch(w);
     fi__put(w,
-            "}\n\ntemplate <bool RECOMPUTES>\n"
+            "template <bool RECOMPUTES>\n"
             "DEVICE void finish(const Arguments &a, Place at, const Fetched &fetched, "
-            "const @ *total, Extremes &extremes) {\n",
-            fi__total_type(p));
+            "const @ *total, Extremes &extremes@) {\n",
+            fi__total_type(p), w->d->operand ? ", float *operand = nullptr" : "");
     fi__put_phase(w, FI__BEFORE_ANCHOR, "    ", true);
     fi__put_fallback(w, "RECOMPUTES");
     fi__put_phase(w, FI__AFTER_ANCHOR, "    ", true);
+    if (w->d->operand) fi__put(w, "    EACH_LANE(l) operand[l] = $;\n", w->d->operand);
     fi__put(w, "}\n\nDEVICE void publish(const Arguments &a, const Extremes &extremes) {\n");
     fi__close_function(w);
     fi__put(w, "\n#include \"@.cuh\"\n", w->d->name);
@@ -31363,6 +32701,7 @@ const char *fi__kernel_text(const fi__kernel_desc *d, const char *symbol) {
     fi__put(&w, "#define @ @\n", d->name, symbol);
     fi__put_declarations(&w);
     if (d->prologue) fi__put_prologue(&w);
+    if (d->skeleton == FI__OPERAND_SKELETON) fi__put_operand(&w);
     if (d->skeleton == FI__MAP_SKELETON) fi__put_map(&w);
     else if (d->skeleton == FI__REDUCE_SKELETON) fi__put_reduce(&w);
     else if (d->skeleton == FI__EPILOGUE_SKELETON) fi__put_epilogue(&w);
@@ -31885,8 +33224,11 @@ enum {
     X("mma",              fi__propose_mma,          FI__PRODUCTS,   0,             "tiles",  false) \
     X("fma",              fi__propose_fma,          FI__PRODUCTS,   0,             "fma",    false) \
     X("wgmma",            fi__propose_wgmma,        FI__PRODUCTS,   FI__HAS_WGMMA, "tiles",  false) \
-    X("packed.mma",       fi__propose_packed_mma,   FI__MATMULS,    FI__HAS_MMA,   "packed", false) \
-    X("packed.wgmma",     fi__propose_packed_wgmma, FI__MATMULS,    FI__HAS_WGMMA, "packed", false) \
+    X("planes.mma",       fi__propose_planes_mma,   1 << FI__CONV,  0,             "planes", false) \
+    X("planes.wgmma",     fi__propose_planes_wgmma, 1 << FI__CONV,  FI__HAS_WGMMA, "planes", false) \
+    X("wgmma.moments",    fi__propose_wgmma_moments, 1 << FI__CONV, FI__HAS_WGMMA, "moments", false) \
+    X("packed.mma",       fi__propose_packed_mma,   FI__PRODUCTS,   0,             "packed", false) \
+    X("packed.wgmma",     fi__propose_packed_wgmma, FI__PRODUCTS,   FI__HAS_WGMMA, "packed", false) \
     X("attention.mma",    fi__propose_flash_mma,    FI__ATTENTIONS, 0,             "tiles",  false) \
     X("attention.fma",    fi__propose_flash_fma,    FI__ATTENTIONS, 0,             "tiles",  false) \
     X("attention.wgmma",  fi__propose_flash_wgmma,  FI__ATTENTIONS, FI__HAS_WGMMA, "tiles",  false) \
@@ -31921,6 +33263,8 @@ struct fi__candidate {
     bool runs_prologue;  /* which otherwise has a launch of its own first */
     bool runs_gate;      /* and the same, last */
     bool decodes_weight; /* the same, for one that is packed */
+    bool finds_moments;  /* and then also adds them up */
+    bool is_unfitted;    /* its guess rests on no timing, so only the tuner may choose it */
 };
 
 struct fi__choices {
@@ -31953,8 +33297,9 @@ struct fi__lowering {
     fi__table destinations, choices, calls;
     fi__table node_lists; /* see fi__list_nodes */
     fi__buffer *workspace;
-    fi__memref counters; /* see fi__arrival_counters */
-    fi__memref extremes; /* see fi__place_extremes */
+    fi__memref counters;   /* see fi__arrival_counters */
+    fi__memref extremes;   /* see fi__place_extremes */
+    bool sweeps_backwards; /* see fi__choose_direction */
 };
 
 /* Takes a zeroed lowering with the fields before `launches` set, and returns those. */
@@ -31963,14 +33308,15 @@ FI__LIB fi__launches fi__lower(fi__lowering *l);
 /* ---- For proposing. From here on, each file calls only those above it. ---- */
 
 static inline unsigned fi__usable_features(const fi__lowering *l) {
-    return l->card->features & ~(l->job->options->portable ? (unsigned)FI__ONE_ARCHITECTURE : 0);
+    return l->card->features & ~(l->job->options->portable ? (unsigned)FI__NOT_PORTABLE : 0);
 }
 
 /* `name` starts with the tactic's family. The result is valid until the next is proposed. */
 static inline fi__candidate *fi__propose(fi__lowering *l, fi__choices *choices, const char *name,
                                          double microseconds, fi__build *build,
                                          const void *variant) {
-    fi__candidate candidate = {name, microseconds, build, variant, NULL, false, false, false};
+    fi__candidate candidate = {name,  microseconds, build, variant, NULL,
+                               false, false,        false, false,   false};
     FI__PUSH(l->job, choices->candidates, candidate);
     return &choices->candidates.items[choices->candidates.count - 1];
 }
@@ -32078,8 +33424,9 @@ FI__LIB fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type t
 /* ---- plain_weights.c. Tactics read a weight in the plain form: [outputs, depth], in the
    type in which it is multiplied. So a model holds it once, whatever its shapes. ---- */
 
-/* Gives that form to the constants that gathers pick from, for all that read them. */
-FI__LIB void fi__store_tables(fi__lowering *l);
+/* Gives that form to the constants that gathers pick from, and to packed bytes, for all that read
+   them. */
+FI__LIB void fi__store_shared_weights(fi__lowering *l);
 /* A convolution's filter as the right operand of a matmul: [1, taps and channels, outputs]. Zeros
    bring each tap to `channels`. */
 FI__LIB fi__value fi__filter_as_matrix(fi__graph *g, fi__value filter, fi__size channels);
@@ -32112,6 +33459,13 @@ FI__LIB fi__loop fi__begin_loop(fi__lowering *l, const fi__group *group, int inn
                                 const fi__shape *steps);
 FI__LIB void fi__end_loop(fi__lowering *l, const fi__group *group, fi__loop *loop, fi__expr term,
                           const char *tactic);
+
+/* ---- moments.c ---- */
+
+/* The group's `moments`, after its own launch: from the `parts` that this has left, or else from
+   its result. */
+FI__LIB void fi__lower_moments(fi__lowering *l, const fi__group *group, const fi__memref *parts,
+                               int part_pixels);
 
 /* ---- prologue.c ---- */
 
@@ -32304,8 +33658,7 @@ void fi__pass_through_table(fi__lowering *l) {
     FI__EACH (fi__launch, launch, others) FI__PUSH(l->job, l->launches, *launch);
 }
 #line 1 "src/tactics/attention.c"
-/* Flash attention: the host's side of attention_mma.cuh, attention_wgmma.cuh and attention_fma.cuh.
- */
+/* Flash attention: the host's side of attention.cuh, and of the kernels that include it. */
 #line 1 "src/tactics/attention.h"
 /* What the tactics of attention share: where its operands lie, and how kernels are told. */
 #ifndef FI__ATTENTION_TACTICS_H
@@ -32328,6 +33681,8 @@ typedef struct fi__attention_problem {
     const fi__memref *output;
     fi_type type;
     bool is_exact;
+    bool computes_bias;     /* which then lies nowhere */
+    int fetched_bias_bytes; /* what that reads in vectors, for each score */
     fi__size heads, queries, keys;
     int64_t width, value_width; /* every kernel bakes them in */
     fi__matrices inputs[FI__MOST_ATTENTION_INPUTS];
@@ -32340,8 +33695,14 @@ FI__LIB const fi__origin *fi__provide_attention_inputs(fi__lowering *l, fi__atte
 /* The arguments that every attention kernel takes, and the macros of attention_scores.cuh. */
 FI__LIB void fi__pass_attention(fi__kernel_desc *d, const fi__attention_problem *p, fi__size tiles);
 
+/* ---- attention_bias.c ---- */
+
+FI__LIB int fi__fetched_bias_bytes(fi__lowering *l, const fi__attention_problem *p);
+/* Makes the bias the descriptor's operand: at head `n`, query `x` and a `vector` of keys. */
+FI__LIB void fi__compute_bias(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p);
+
 #endif
-#line 4 "src/tactics/attention.c"
+#line 3 "src/tactics/attention.c"
 
 #line 1 "src/tactics/tile.h"
 /* What the tensor-core convolutions share: the host's side of src/kernels/conv_tile.cuh. */
@@ -32367,11 +33728,15 @@ typedef struct fi__planar_conv {
     fi__value x, filter; /* in the axis orders of a convolution */
     fi_type type, filter_type;
     bool is_volume;
-    bool is_padded; /* the filter holds zeros that are no terms of the sums */
+    bool finds_moments;
+    bool reads_planes; /* `x` is a volume's own planes, and not a copy with their taps stacked */
+    bool is_batched;   /* a matmul with a right operand for each image; `filter` is the first */
+    bool is_padded;    /* the filter holds zeros that are no terms of the sums */
     fi__size batch, pixels, input[2], result[2], pad[2];
     int64_t groups, outputs, taps[2], stride[2], dilation[2];
     int64_t all_taps;
     int64_t channels, channel_bytes; /* of one group */
+    int64_t plane_bytes;             /* of one tap in depth, if planes can be read; or 0 */
     int64_t tap_bytes;               /* of the filter, from one tap to the next */
 } fi__planar_conv;
 
@@ -32385,6 +33750,20 @@ FI__LIB bool fi__suits_tensor_cores(const fi__lowering *l, fi__value anchor);
 /* Whether the anchor is one, in a form that tiles can compute. */
 FI__LIB bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv *conv);
 
+/* Gives a volume's input [batch and planes, groups and taps in depth and channels, height, width],
+   and its filter to match. */
+FI__LIB void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv);
+/* Whether a kernel that loads so many bytes of channels at a time can do without that copy. */
+static inline bool fi__can_read_planes(const fi__planar_conv *conv, int bytes) {
+    return conv->plane_bytes && conv->plane_bytes % bytes == 0;
+}
+/* The convolution as such a kernel sees it. */
+FI__LIB fi__planar_conv fi__reading_planes(fi__graph *g, fi__value anchor,
+                                           const fi__planar_conv *stacked);
+/* Their speed is not known, so the candidates from `first` on are guessed to be behind the rest. */
+FI__LIB void fi__leave_planes_to_tuner(fi__choices *choices, int first);
+FI__LIB void fi__pass_planes(fi__kernel_desc *desc, fi__value anchor, const fi__planar_conv *conv);
+
 /* With its result at one size of those that the plan serves, such as fi__guess gives. */
 FI__LIB fi__planar_conv fi__conv_at(const fi__planar_conv *conv, int64_t (*measure)(fi__size size));
 
@@ -32392,7 +33771,8 @@ FI__LIB fi__planar_conv fi__conv_at(const fi__planar_conv *conv, int64_t (*measu
 static inline double fi__streamed_bytes(const fi__planar_conv *conv) {
     double pixels = (double)fi__guess(conv->pixels), outputs = (double)conv->outputs;
     double filter = outputs * (double)(conv->all_taps * conv->channel_bytes);
-    return pixels * ((double)conv->channel_bytes + outputs * (double)fi_type_size(conv->type)) +
+    double read = (double)(conv->reads_planes ? conv->plane_bytes : conv->channel_bytes);
+    return pixels * (read + outputs * (double)fi_type_size(conv->type)) +
            (pixels <= FI__FEW_ROWS ? filter : 0);
 }
 
@@ -32409,14 +33789,16 @@ typedef struct fi__planar_input {
 
 FI__LIB fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv);
 
-/* A filter that is no weight is copied in each run, and so is a volume. */
+/* A filter that is no weight is copied in each run, and so is a volume that is stacked. */
 FI__LIB double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *conv);
 
 typedef struct fi__tile {
     int rows, columns; /* pixels and channels of a block */
     int warp_rows, warp_columns;
     int threads, occupancy;
-    int sum_registers;
+    int sum_registers;  /* with all else that the main loop needs */
+    int loop_registers; /* of those, what the epilogue may have once that is over */
+    int registers;      /* of a thread that has sums; or 0, if all threads have as many */
 } fi__tile;
 
 FI__LIB int fi__spare_registers(const fi__tile *tile);
@@ -32430,6 +33812,13 @@ FI__LIB fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group,
                                        const fi__planar_conv *conv, const fi__tile *tile,
                                        const char *name);
 FI__LIB fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv);
+
+/* Whether a kernel with so many such tiles can leave the parts of the group's `moments`. */
+FI__LIB bool fi__can_find_moments(const fi__group *group, const fi__planar_conv *conv,
+                                  const fi__tile *tile, fi__size pixel_tiles);
+FI__LIB fi__expr fi__measured_element(fi__lowering *l, fi__program *p, const fi__group *group,
+                                      const fi__coordinates *place);
+FI__LIB fi__memref fi__moment_parts(fi__lowering *l, const fi__group *group, int part_pixels);
 
 /* From one output of a plain filter to the next. */
 static inline fi__size fi__filter_pitch(const fi__memref *filter) {
@@ -32445,20 +33834,47 @@ FI__LIB void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__pla
                            const fi__tile *tile, const fi__memref *filter, fi__size pixel_tiles,
                            fi__size keeps_filter);
 
+/* ---- tile_maps.c ---- */
+
+enum { FI__LARGEST_BOX = 256, FI__LONGEST_TMA_ROW = 128 /* bytes that it can swizzle */ };
+
+/* What TMA brings for one stage. */
+typedef struct fi__tile_box {
+    bool has_halo;
+    int64_t pixels[2]; /* without a halo, the first is all of them */
+    int row_bytes;
+    int64_t taps;
+    int columns, lanes;
+} fi__tile_box;
+
+/* Whether its im2col mode can load the windows. */
+FI__LIB bool fi__can_gather_taps(const fi__planar_conv *conv);
+/* The fields `input` and `filter_map`, which must be the first. */
+FI__LIB void fi__pass_tile_maps(fi__kernel_desc *desc, const fi__planar_input *input,
+                                const fi__memref *filter);
+FI__LIB void fi__add_tile_maps(fi__lowering *l, fi__launch *launch, const fi__planar_conv *conv,
+                               const fi__planar_input *input, const fi__memref *filter,
+                               const fi__tile_box *stage);
+
 #endif
-#line 6 "src/tactics/attention.c"
+#line 5 "src/tactics/attention.c"
 
 enum { FI__MOST_ATTENTION_REGISTERS = 176 };
 
-typedef enum fi__instruction { FI__BY_MMA, FI__BY_WGMMA, FI__BY_FMA } fi__instruction;
+typedef enum fi__flash_kernel {
+    FI__BY_MMA,
+    FI__BY_FMA,
+    FI__BY_WGMMA,
+    FI__PINGPONG
+} fi__flash_kernel;
 
 typedef struct fi__attention_tile {
     const char *name; /* with its queries and keys */
-    fi__instruction instruction;
-    bool holds_queries; /* in registers */
-    int warps, blocks;  /* a warp has `blocks` of 16 queries */
-    int keys;           /* in a step */
-    int stages, occupancy;
+    fi__flash_kernel kernel;
+    bool holds_queries;    /* in registers */
+    int warps, blocks;     /* a warp has `blocks` of 16 queries */
+    int keys;              /* in a step */
+    int stages, occupancy; /* ping-pong takes more stages where they fit */
 } fi__attention_tile;
 
 /* ---- What a tile needs ---- */
@@ -32472,16 +33888,43 @@ static int fi__tile_queries(const fi__attention_tile *tile) {
     return 16 * tile->blocks * tile->warps;
 }
 
+static bool fi__uses_wgmma(const fi__attention_tile *tile) { return tile->kernel >= FI__BY_WGMMA; }
+
+static int fi__attention_lanes(const fi__attention_tile *tile) {
+    return tile->kernel == FI__PINGPONG ? 8 : tile->keys / 4;
+}
+
+typedef struct fi__attention_stages {
+    int queries, keys;
+} fi__attention_stages;
+
 static int64_t fi__attention_shared_bytes(const fi__attention_problem *p,
-                                          const fi__attention_tile *tile) {
-    const int64_t panel = 128, alignment = 1024;
-    int64_t queries = fi__tile_queries(tile), staged = (int64_t)tile->stages * tile->keys;
-    int64_t operands = tile->instruction == FI__BY_WGMMA
-                           ? alignment + (queries + staged) * fi__round_up(2 * p->width, panel) +
-                                 staged * fi__round_up(2 * p->value_width, panel)
-                           : (queries + staged) * fi__attention_pitch(p->type, p->width) +
-                                 staged * fi__attention_pitch(p->type, p->value_width);
-    return FI__MAX(operands, queries * fi__attention_pitch(p->output->type, p->value_width));
+                                          const fi__attention_tile *tile,
+                                          fi__attention_stages stages) {
+    const int64_t panel = 128, alignment = 1024, barriers = 512;
+    int64_t queries = (int64_t)stages.queries * fi__tile_queries(tile);
+    int64_t keys = (int64_t)stages.keys * tile->keys;
+    int64_t key_pitch = fi__attention_pitch(p->type, p->width),
+            value_pitch = fi__attention_pitch(p->type, p->value_width),
+            result_pitch = fi__attention_pitch(p->output->type, p->value_width);
+    if (!fi__uses_wgmma(tile))
+        return FI__MAX((queries + keys) * key_pitch + keys * value_pitch, queries * result_pitch);
+    key_pitch = fi__round_up(2 * p->width, panel),
+    value_pitch = fi__round_up(2 * p->value_width, panel);
+    int64_t keys_end = alignment + keys * (key_pitch + value_pitch);
+    if (tile->kernel == FI__BY_WGMMA)
+        return FI__MAX(keys_end + queries * key_pitch, queries * result_pitch);
+    result_pitch = fi__round_up(p->value_width * (int64_t)fi_type_size(p->output->type), panel);
+    return keys_end + queries * FI__MAX(key_pitch, result_pitch) + barriers;
+}
+
+static fi__attention_stages fi__stages_for(const fi__card *card, const fi__attention_problem *p,
+                                           const fi__attention_tile *tile) {
+    const fi__attention_stages least = {1, tile->stages},
+                               more[] = {{2, 384 / tile->keys}, {2, 3}, {2, 2}};
+    for (int i = 0; tile->kernel == FI__PINGPONG && i < FI__COUNT(more); i++)
+        if (fi__attention_shared_bytes(p, tile, more[i]) <= card->shared_bytes) return more[i];
+    return least;
 }
 
 /* How many rows of a bias or a mask a thread holds. */
@@ -32492,16 +33935,39 @@ static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_til
     return fi__surely_is(p->inputs[input].memref.strides[2], 0) ? 1 : 2 * tile->blocks;
 }
 
-/* Those that live through a step. Addresses and fragments in flight need the rest. */
-static int64_t fi__attention_registers(const fi__attention_problem *p,
-                                       const fi__attention_tile *tile) {
+/* Those in which a step's masks wait. */
+static int64_t fi__mask_registers(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    int bias_bytes = p->computes_bias ? p->fetched_bias_bytes : (int)sizeof(float);
+    return fi__mask_rows(p, tile, p->rule->bias) * tile->keys * bias_bytes / 16 +
+           fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
+}
+
+/* The others that live through a step. Addresses and fragments in flight need the rest. */
+static int64_t fi__step_registers(const fi__attention_problem *p, const fi__attention_tile *tile) {
     int64_t query_bytes = fi__round_up(p->width * (int64_t)fi_type_size(p->type), 32);
     int64_t queries = tile->holds_queries ? query_bytes / 8 : 0;
-    int64_t masks = fi__mask_rows(p, tile, p->rule->bias) * tile->keys / 4 +
-                    fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
-    int64_t ranges = p->rule->begins || p->rule->ends ? 4 : 0;
-    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries + ranges) + masks +
-           (tile->instruction == FI__BY_WGMMA ? tile->keys / 4 : 0);
+    int64_t ranges = p->rule->begins || p->rule->ends ? 4 : 0,
+            addresses = p->computes_bias ? 8 * tile->blocks : 0;
+    return tile->blocks * ((p->value_width + tile->keys) / 2 + queries + ranges + addresses) +
+           (fi__uses_wgmma(tile) ? tile->keys / 4 : 0);
+}
+
+static int64_t fi__register_budget(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    if (tile->kernel != FI__PINGPONG) return FI__MOST_ATTENTION_REGISTERS;
+    return tile->warps == 8 ? 188 : p->rule->begins || p->rule->ends ? 116 : 128;
+}
+
+/* Masks need no registers of their own if they may well go unread, or if none could hold them. */
+static bool fi__fetches_late(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    return (p->rule->unmasked || p->computes_bias) &&
+           fi__step_registers(p, tile) + fi__mask_registers(p, tile) >
+               FI__MIN(fi__register_budget(p, tile), (int64_t)FI__MOST_ATTENTION_REGISTERS);
+}
+
+static int64_t fi__attention_registers(const fi__attention_problem *p,
+                                       const fi__attention_tile *tile) {
+    return fi__step_registers(p, tile) +
+           (fi__fetches_late(p, tile) ? 0 : fi__mask_registers(p, tile));
 }
 
 /* With one stage, whether registers are left for the next keys and values too. */
@@ -32520,15 +33986,16 @@ static bool fi__fits_attention(const fi__lowering *l, const fi__attention_proble
     bool is_light = FI__MAX(p->width, p->value_width) <= 64 && !p->rule->bias && !p->rule->mask &&
                     !fi__has_score_features(p->rule);
     return (is_light || tile->occupancy == 1) && !(p->is_exact && tile->holds_queries) &&
-           fi__attention_registers(p, tile) <= FI__MOST_ATTENTION_REGISTERS &&
-           fi__attention_shared_bytes(p, tile) <= l->card->shared_bytes;
+           fi__attention_registers(p, tile) <= fi__register_budget(p, tile) &&
+           fi__attention_shared_bytes(p, tile, fi__stages_for(l->card, p, tile)) <=
+               l->card->shared_bytes;
 }
 
 static bool fi__fills_gpu(const fi__card *card, const fi__attention_problem *p,
                           const fi__attention_tile *tile) {
     int64_t heads = fi__guess(p->heads), queries = fi__guess(p->queries);
     int64_t each = fi__tile_queries(tile), enough = 3 * (int64_t)card->multiprocessors;
-    if (tile->instruction == FI__BY_WGMMA) return heads * (queries / each) >= enough;
+    if (tile->kernel == FI__BY_WGMMA) return heads * (queries / each) >= enough;
     return 2 * queries > each && 2 * heads * fi__ceil_div(queries, each) >= enough;
 }
 
@@ -32546,7 +34013,12 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set(d, "BLOCKS", tile->blocks);
     fi__set(d, "HOLDS_QUERIES", tile->holds_queries);
     fi__set(d, "HOLDS_KEYS", fi__holds_keys(p, tile));
-    fi__set(d, "STAGES", tile->stages);
+    fi__set(d, "RUNS", tile->keys / (4 * d->program->lanes));
+    fi__set(d, "HAS_PRODUCER", tile->kernel == FI__PINGPONG);
+    fi__set_macro(d, "SCORE_COLUMNS", tile->keys);
+    fi__set_macro(d, "SCORE_SUMS", tile->keys / 2);
+    fi__set_macro(d, "COMPUTES_BIAS", p->computes_bias);
+    fi__set(d, "FETCHES_LATE", fi__fetches_late(p, tile));
     fi__set(d, "OCCUPANCY", tile->occupancy);
     fi__set(d, "IS_EXACT", p->is_exact);
     fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
@@ -32554,7 +34026,7 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set(d, "BIAS_IS_SPLIT", rule->split && rule->split == rule->bias);
     fi__set(d, "MASK_IS_SPLIT", rule->split && rule->split == rule->mask);
     fi__set(d, "MASKS_ARE_DENSE",
-            fi__surely_is(p->inputs[rule->bias].memref.strides[3], 1) &&
+            (p->computes_bias || fi__surely_is(p->inputs[rule->bias].memref.strides[3], 1)) &&
                 fi__surely_is(p->inputs[rule->mask].memref.strides[3], 1));
     fi__set(d, "FILLS_WHERE", rule->fills_where);
     fi__set(d, "FILLS_LAST", rule->fills_last);
@@ -32564,6 +34036,7 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
 static fi__attention_problem fi__flash_problem_of(fi__lowering *l, const fi__group *group) {
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     p.output = fi__destination(l, group->stores.items[0]);
+    if (p.computes_bias) p.fetched_bias_bytes = fi__fetched_bias_bytes(l, &p);
     return p;
 }
 
@@ -32589,26 +34062,62 @@ static void fi__pass_extremes(fi__lowering *l, fi__kernel_desc *d, fi__value ext
     fi__pass_output(d, "extremes", fi__destination(l, extremes));
 }
 
+/* Takes the numbers of heads, of bytes in one's keys and values, and of those that L2 can keep. */
+static int64_t fi__heads_in_section(const int64_t *arguments) {
+    int64_t most = FI__MAX(arguments[2] / arguments[1], 1);
+    return fi__ceil_div(arguments[0], fi__ceil_div(arguments[0], most));
+}
+
+/* Of numbers of heads, in all and in a section. */
+static int64_t fi__heads_in_last_section(const int64_t *arguments) {
+    return (arguments[0] - 1) % arguments[1] + 1;
+}
+
+static void fi__pass_sections(const fi__card *card, fi__kernel_desc *d,
+                              const fi__attention_problem *p) {
+    const fi__size sizes[] = {p->heads, fi__size_times(p->keys, 2 * (p->width + p->value_width)),
+                              fi__fixed((int64_t)(0.4 * card->cache_bytes))};
+    const fi__size heads[] = {p->heads, fi__size_call(fi__heads_in_section, sizes, 3)};
+    fi__pass_int(d, "heads", p->heads);
+    fi__pass_int(d, "section", heads[1]);
+    fi__pass_divisor(d, "by_section", heads[1]);
+    fi__pass_divisor(d, "by_last_section", fi__size_call(fi__heads_in_last_section, heads, 2));
+}
+
 static void fi__build_attention(fi__lowering *l, const fi__group *group,
                                 const fi__candidate *candidate) {
-    static const char *const kernels[] = {"attention_mma", "attention_wgmma", "attention_fma"};
+    static const char *const kernels[] = {"attention_mma", "attention_fma", "attention_wgmma",
+                                          "attention_pingpong"};
     const fi__attention_tile *tile = (const fi__attention_tile *)candidate->variant;
     fi__value attention = group->anchor;
     fi__attention_problem p = fi__flash_problem_of(l, group);
     const fi__origin *origin = fi__provide_attention_inputs(l, &p);
     fi__size tiles = fi__size_ceil_over(p.queries, fi__tile_queries(tile));
 
-    fi__kernel_desc d = fi__plain_desc(l, kernels[tile->instruction], tile->keys / 4, origin);
+    fi__size blocks = fi__size_mul(p.heads, tiles);
+    fi__attention_stages stages = fi__stages_for(l->card, &p, tile);
+    bool is_pingpong = tile->kernel == FI__PINGPONG;
+
+    fi__kernel_desc d = fi__plain_desc(l, kernels[tile->kernel], fi__attention_lanes(tile), origin);
+    if (p.computes_bias) fi__compute_bias(l, &d, &p);
     fi__set_attention(&d, &p, tile);
+    fi__set(&d, "QUERY_STAGES", stages.queries);
+    fi__set(&d, "STAGES", stages.keys);
     fi__pass_attention(&d, &p, tiles);
     fi__pass_quantizer(&d, group);
     fi__pass_extremes(l, &d, group->extremes);
+    if (is_pingpong) {
+        fi__pass_sections(l->card, &d, &p);
+        blocks = fi__size_min(blocks, fi__fixed(l->card->multiprocessors));
+    }
 
-    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__size_mul(p.heads, tiles));
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, blocks);
     fi__count_flops(l, &launch->work, attention, 1);
     launch->takes_any_data = true;
-    launch->threads[0] = fi__fixed(32 * (int64_t)tile->warps);
-    fi__spread_blocks(l, launch, fi__fixed(fi__attention_shared_bytes(&p, tile)));
+    launch->threads[0] = fi__fixed(32 * (int64_t)tile->warps + (is_pingpong ? 128 : 0));
+    launch->shared_bytes = fi__fixed(fi__attention_shared_bytes(&p, tile, stages));
+    /* Ping-pong fills a multiprocessor's registers, and a computed bias is glad of L1. */
+    if (!is_pingpong || !p.computes_bias) fi__spread_blocks(l, launch, launch->shared_bytes);
 }
 
 /* ---- The variants ---- */
@@ -32620,6 +34129,13 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
 static const fi__attention_tile fi__wgmma_tiles[] = {
     {"attention.wgmma.128x64", FI__BY_WGMMA, false, 8, 1, 64, 4, 2},
     {"attention.wgmma.64x64",  FI__BY_WGMMA, false, 4, 1, 64, 3, 1}};
+static const fi__attention_tile fi__pingpong_tiles[] = {
+    {"attention.wgmma.pingpong.128x128", FI__PINGPONG, false,  8, 1, 128, 2, 1},
+    {"attention.wgmma.pingpong.128x96",  FI__PINGPONG, false,  8, 1,  96, 2, 1},
+    {"attention.wgmma.pingpong.128x64",  FI__PINGPONG, false,  8, 1,  64, 2, 1},
+    {"attention.wgmma.pingpong.192x128", FI__PINGPONG, false, 12, 1, 128, 2, 1},
+    {"attention.wgmma.pingpong.192x96",  FI__PINGPONG, false, 12, 1,  96, 2, 1},
+    {"attention.wgmma.pingpong.192x64",  FI__PINGPONG, false, 12, 1,  64, 2, 1}};
 static const fi__attention_tile fi__half_tiles[] = {
     {"attention.mma.128x64",   FI__BY_MMA,   true,  4, 2, 64, 2, 1},
     {"attention.mma.64x64",    FI__BY_MMA,   true,  4, 1, 64, 2, 1},
@@ -32653,21 +34169,28 @@ static double fi__share_of_keys(const fi__attention_problem *p) {
     return p->rule->ends_at_diagonal ? FI__MIN(share, 1) : 1;
 }
 
+/* At half the peak of the tile's instructions. */
+static double fi__attending_microseconds(const fi__card *card, const fi__attention_problem *p,
+                                         const fi__attention_tile *tile) {
+    double each_cycle = tile->kernel == FI__BY_FMA ? card->flops_per_cycle[FI__FLOAT_UNIT]
+                        : fi__uses_wgmma(tile)
+                            ? card->flops_per_cycle[FI__HALF_UNIT]
+                            : card->mma_flops_per_cycle / (fi__is_half(p->type) ? 1 : 2);
+    double flops = 2 * fi__multiply_adds(p->node, fi__guess) * fi__share_of_keys(p);
+    return flops / (0.5 * each_cycle * card->cycles * card->multiprocessors);
+}
+
 /* Each is guessed to be somewhat slower than the one before it, and mma.sync than wgmma. */
 static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__choices *choices,
                                   const fi__attention_tile *tiles, int count) {
-    const double share_of_peak = 0.5, step = 0.25;
+    const double step = 0.25;
     const fi__card *card = l->card;
     /* These kernels read no argument table, so each step would need a graph of its own. */
     if (fi__is_decoding(group->anchor)) return;
     fi__attention_problem p = fi__flash_problem_of(l, group);
-    bool uses_wgmma = tiles->instruction == FI__BY_WGMMA;
-    double each_cycle = tiles->instruction == FI__BY_FMA ? card->flops_per_cycle[FI__FLOAT_UNIT]
-                        : uses_wgmma                     ? card->flops_per_cycle[FI__HALF_UNIT]
-                                     : card->mma_flops_per_cycle / (fi__is_half(p.type) ? 1 : 2);
-    double rate = share_of_peak * each_cycle * card->cycles * card->multiprocessors;
-    double flops = 2 * fi__multiply_adds(group->anchor, fi__guess) * fi__share_of_keys(&p);
-    double microseconds = 3 * fi__launch_microseconds(card) + flops / rate;
+    bool uses_wgmma = fi__uses_wgmma(tiles);
+    double microseconds =
+        3 * fi__launch_microseconds(card) + fi__attending_microseconds(card, &p, tiles);
     for (int i = 0, rank = 0, first = !fi__fills_gpu(card, &p, tiles); i < count; i++) {
         const fi__attention_tile *tile = &tiles[(first + i) % count];
         bool is_last_resort = !uses_wgmma && tile == &tiles[count - 1] && !rank;
@@ -32678,9 +34201,43 @@ static void fi__propose_attention(fi__lowering *l, const fi__group *group, fi__c
     }
 }
 
+/* In scores, of the busiest multiprocessor. Each tile and each step costs some more keys. */
+static double fi__padded_work(const fi__card *card, const fi__attention_problem *p, int queries,
+                              int keys) {
+    const double of_tile = 96, of_step = 16;
+    int64_t tiles = fi__guess(p->heads) * fi__ceil_div(fi__guess(p->queries), queries);
+    double steps = (double)fi__ceil_div(fi__guess(p->keys), keys);
+    return (double)fi__ceil_div(tiles, card->multiprocessors) * queries *
+           (of_tile + steps * (keys + of_step));
+}
+
+/* The producer's threads cover at least 32 rows at a time, so narrower heads would overrun a run.
+ */
+static void fi__propose_pingpong(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    const int64_t narrowest = 24, fewest_keys = 129, fewest_queries = 65;
+    const fi__card *card = l->card;
+    fi__attention_problem p = fi__flash_problem_of(l, group);
+    if (FI__MIN(p.width, p.value_width) < narrowest || fi__guess(p.keys) < fewest_keys ||
+        fi__guess(p.queries) < fewest_queries)
+        return;
+    double each_score = fi__attending_microseconds(card, &p, fi__pingpong_tiles) /
+                        fi__padded_work(card, &p, 64, 64);
+    for (int i = 0; i < FI__COUNT(fi__pingpong_tiles); i++) {
+        const fi__attention_tile *tile = &fi__pingpong_tiles[i];
+        double work = fi__padded_work(card, &p, fi__tile_queries(tile), tile->keys);
+        if (fi__fetches_late(&p, tile) && !p.rule->unmasked) work *= 1.3;
+        if (fi__fits_attention(l, &p, tile))
+            fi__propose(l, choices, tile->name,
+                        3 * fi__launch_microseconds(card) + 0.9 * each_score * work,
+                        fi__build_attention, tile)
+                ->is_unfitted = true;
+    }
+}
+
 void fi__propose_flash_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    if (fi__is_half(fi__matrix_type(l, group->anchor)))
-        fi__propose_attention(l, group, choices, fi__wgmma_tiles, FI__COUNT(fi__wgmma_tiles));
+    if (!fi__is_half(fi__matrix_type(l, group->anchor)) || fi__is_decoding(group->anchor)) return;
+    fi__propose_attention(l, group, choices, fi__wgmma_tiles, FI__COUNT(fi__wgmma_tiles));
+    fi__propose_pingpong(l, group, choices);
 }
 
 void fi__propose_flash_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
@@ -32701,6 +34258,94 @@ void fi__propose_flash_fma(fi__lowering *l, const fi__group *group, fi__choices 
 void fi__lower_attention(fi__lowering *l, const fi__group *group) {
     if (!group->anchor->as.attention.is_weights) fi__lower_by_tactic(l, group);
 }
+#line 1 "src/tactics/attention_bias.c"
+/* A bias that flash attention computes for itself; see passes/computed_bias.c. */
+
+
+/* A weight that is read from a copy for the while, and where it lies otherwise. */
+typedef struct fi__stand_in {
+    fi__value weight;
+    const fi__memref *original;
+} fi__stand_in;
+
+/* One that is out of range stays so. */
+static fi__value fi__in_16_bits(fi__graph *g, fi__value indices) {
+    indices = fi__binary(g, FI__MIN, indices, fi__scalar(g, indices->type, INT16_MAX));
+    indices = fi__binary(g, FI__MAX, indices, fi__scalar(g, indices->type, INT16_MIN));
+    return fi__cast(g, indices, FI_I16);
+}
+
+/* Every head reads the weights of a bias, so they should be narrow and lie along the keys. Returns
+   what to copy in place of `*weight`, or NULL if that input of the map serves as it is. */
+static fi__value fi__better_weight(fi__lowering *l, fi__value map, int input, fi__value *weight) {
+    fi__value x = *weight = map->inputs[input], base = fi__view_base(x);
+    fi__memref memref;
+    if (!x->is_weight || fi__is_splat(x)) return NULL;
+    if (map->primitive == FI__GATHER) {
+        *weight = base;
+        bool fits = fi__most(fi__dim(map->inputs[0], map->as.axis)) < INT16_MAX;
+        return input && fits && fi_type_size(x->type) > 2 ? fi__in_16_bits(l->g, base) : NULL;
+    }
+    int last = fi__rank(x) - 1;
+    bool is_turned =
+        fi__surely_equal(fi__count(x), fi__count(base)) && !fi__is_unit(x, last) &&
+        !(fi__find_alias(&l->memrefs, x, &memref) && fi__surely_is(memref.strides[last], 1));
+    return is_turned ? x : NULL;
+}
+
+static fi__coordinates fi__bias_place(fi__program *program, const fi__attention_problem *p,
+                                      fi__value bias) {
+    fi__walk keys = {fi__make_shape(program->job, 1, &p->keys), 0, program->lanes, true};
+    fi__coordinates place = FI__ZERO;
+    fi__index head = fi__counter(program, "at.n", p->heads, FI__BEFORE_ANCHOR, false), in_run;
+    fi__index run = fi__divide(program, head, p->rule->sharing[p->rule->bias], &in_run);
+    fi__divide(program, run, fi__dim(bias, 0), &place.at[0]);
+    place.at[1] = fi__counter(program, "at.x", p->queries, FI__BEFORE_ANCHOR, false);
+    fi__index vector =
+        fi__counter(program, "at.vector", fi__walk_length(&keys), FI__BEFORE_ANCHOR, false);
+    place.at[2] = fi__walk_to(program, &keys, vector).at[0];
+    return place;
+}
+
+/* Without `fills`, it adds no launch, and the program is only good for counting. */
+static fi__expr fi__evaluate_bias(fi__lowering *l, fi__program *program,
+                                  const fi__attention_problem *p, bool fills) {
+    FI__ARRAY(fi__stand_in) stand_ins = FI__ZERO;
+    fi__bias_parts parts = fi__parts_of_bias(l->schedule, p->node);
+    FI__EACH (fi__value, map, parts.maps) {
+        for (int i = 0; i < (*map)->input_count; i++) {
+            fi__stand_in own = FI__ZERO;
+            fi__value better = fi__better_weight(l, *map, i, &own.weight);
+            if (!better) continue;
+            fi__memref copy = fi__new_memref(l->job, better, better->type, fi__rank(better) - 1);
+            if (fills) fi__fill(l, &copy);
+            own.original = fi__memref_of(&l->memrefs, own.weight);
+            fi__set_memref(&l->memrefs, own.weight, &copy);
+            FI__PUSH(l->job, stand_ins, own);
+        }
+    }
+    fi__value bias = p->node->inputs[p->rule->bias];
+    fi__coordinates place = fi__bias_place(program, p, bias);
+    fi__expr result = fi__evaluate(program, bias, &place, NULL);
+    while (stand_ins.count--) {
+        const fi__stand_in *own = &stand_ins.items[stand_ins.count];
+        if (own->original) fi__set_memref(&l->memrefs, own->weight, own->original);
+        else fi__table_remove(&l->memrefs.by_value, own->weight->key);
+    }
+    return result;
+}
+
+int fi__fetched_bias_bytes(fi__lowering *l, const fi__attention_problem *p) {
+    const int lanes = 8, register_bytes = 4;
+    fi__program *program = fi__program_create(&l->memrefs, lanes);
+    fi__evaluate_bias(l, program, p, false);
+    return register_bytes * fi__fetched_registers(program, 1) / lanes;
+}
+
+void fi__compute_bias(fi__lowering *l, fi__kernel_desc *d, const fi__attention_problem *p) {
+    d->skeleton = FI__OPERAND_SKELETON;
+    d->operand = fi__evaluate_bias(l, d->program, p, true);
+}
 #line 1 "src/tactics/attention_decode.c"
 /* Flash decoding: the host's side of src/kernels/attention_decode.cuh, which explains the terms. */
 
@@ -32709,11 +34354,13 @@ void fi__lower_attention(fi__lowering *l, const fi__group *group) {
 #include <math.h>
 
 enum {
-    FI__MOST_DECODING_ROWS = 8, /* in a block */
-    FI__DECODING_CLUSTER = 8,   /* the most that every card with clusters allows */
-    FI__MOST_KEY_SPLITS = 64,   /* one block merges them all */
-    FI__VECTORS_IN_FLIGHT = 8,  /* of keys, for each thread; and as many of values */
-    FI__RESIDENT_WARPS = 16     /* what a multiprocessor's registers then hold */
+    FI__MOST_DECODING_ROWS = 8,  /* in a block */
+    FI__PORTABLE_CLUSTER = 8,    /* the most that every card with clusters allows */
+    FI__TILE_KEYS = 16,          /* on the tensor cores */
+    FI__L2_BYTES_PER_CYCLE = 32, /* to a multiprocessor */
+    FI__MOST_KEY_SPLITS = 64,    /* one block merges them all */
+    FI__VECTORS_IN_FLIGHT = 8,   /* of keys, for each thread; and as many of values */
+    FI__RESIDENT_WARPS = 16      /* what a multiprocessor's registers then hold */
 };
 
 typedef struct fi__decoding_variant {
@@ -32723,17 +34370,23 @@ typedef struct fi__decoding_variant {
        needs no merge between blocks, which would be a third of its time. */
     bool shares_keys;
     int cluster; /* the blocks that split the keys, and merge in shared memory; or 1 */
+    int vectors; /* of keys, that a thread has in flight on the tensor cores; or 0 without those */
 } fi__decoding_variant;
 
 static const fi__decoding_variant fi__decoding_variants[] = {
-    {"attention.decode.group.w4", 4, true, 1},
-    {"attention.decode.group.w8", 8, true, 1},
-    {"attention.decode.head.w8", 8, false, 1},
-    {"attention.decode.head.w16", 16, false, 1},
-    {"attention.decode.cluster", 4, false, FI__DECODING_CLUSTER}};
+    {"attention.decode.group.w4", 4, true, 1, 0},
+    {"attention.decode.group.w8", 8, true, 1, 0},
+    {"attention.decode.head.w8", 8, false, 1, 0},
+    {"attention.decode.head.w16", 16, false, 1, 0},
+    {"attention.decode.cluster", 4, false, FI__PORTABLE_CLUSTER, 0},
+    {"attention.decode.mma.w8", 8, true, 1, 12},
+    {"attention.decode.mma.cluster4", 8, true, 4, 4},
+    {"attention.decode.mma.cluster8", 8, true, FI__PORTABLE_CLUSTER, 12},
+    {"attention.decode.mma.cluster16", 4, true, 2 * FI__PORTABLE_CLUSTER, 12}};
 
 /* All but `tiles` hold for the whole bucket. */
 typedef struct fi__decoding_layout {
+    bool uses_mma;
     int64_t width, value_width;
     int64_t lanes, team, depth, slices, step;
     int64_t group, rows, splits, cluster;
@@ -32752,12 +34405,18 @@ static int64_t fi__heads_in_group(const fi__attention_problem *p) {
     return group;
 }
 
-static void fi__lay_out_teams(const fi__attention_problem *p, fi__decoding_layout *out) {
+static void fi__lay_out_teams(const fi__attention_problem *p, const fi__decoding_variant *variant,
+                              fi__decoding_layout *out) {
     out->width = fi__round_up(p->width, FI__DECODING_ALIGNMENT);
     out->value_width = fi__round_up(p->value_width, FI__DECODING_ALIGNMENT);
     out->lanes = FI__VECTOR_BYTES /
                  FI__MAX(fi__operand_bytes(p, FI__KEYS), fi__operand_bytes(p, FI__VALUES));
     int64_t vectors = FI__MAX(out->width, out->value_width) / out->lanes;
+    if (out->uses_mma) {
+        out->team = 4;
+        out->depth = FI__MAX(variant->vectors / (2 * fi__ceil_div(vectors, out->team)), 1);
+        return;
+    }
     for (out->team = 1; out->team < FI__MIN(vectors, 32);) out->team *= 2;
     out->depth = FI__MIN(out->team, FI__VECTORS_IN_FLIGHT / fi__ceil_div(vectors, out->team));
 }
@@ -32766,32 +34425,54 @@ static int64_t fi__partial_bytes(const fi__decoding_layout *layout) {
     return layout->value_width * (int64_t)sizeof(float) + FI__VECTOR_BYTES;
 }
 
+/* A guess, for each thread. */
+static int64_t fi__decoding_registers(const fi__decoding_layout *layout) {
+    const int64_t beside_tiles = 24;
+    if (!layout->uses_mma) return 128;
+    return beside_tiles + (layout->width + layout->value_width) * (layout->depth + 1) / 3;
+}
+
+/* Those of the busiest multiprocessor's instructions, for its share of so many keys. */
+static double fi__walking_cycles(const fi__decoding_layout *layout, int64_t keys, int64_t turns) {
+    const double each_warp_step = 100, each_tile_column = 2;
+    const int64_t warps = layout->rows * layout->slices, schedulers = 4;
+    if (!layout->uses_mma)
+        return each_warp_step * (double)(warps * turns * keys) / (double)layout->step;
+    /* A lone warp leaves half of its scheduler's cycles idle. */
+    return each_tile_column * (double)(layout->width * fi__ceil_div(keys, warps * FI__TILE_KEYS) *
+                                       FI__MAX(fi__ceil_div(turns * warps, schedulers), 2));
+}
+
+static double fi__merging_cycles(const fi__decoding_layout *layout, int64_t splits) {
+    const double each_part = 20, in_cluster = 300, in_memory = 2200;
+    double parts = (double)(layout->slices * (layout->uses_mma ? layout->rows : 1));
+    if (splits == 1) return each_part * parts;
+    if (layout->cluster > 1) return each_part * (parts + (double)splits) + in_cluster;
+    return each_part * parts + in_memory +
+           (double)(splits * layout->rows * fi__partial_bytes(layout)) / FI__L2_BYTES_PER_CYCLE;
+}
+
 /* The busiest multiprocessor waits for memory once a step, and then is held back by its
-   instructions or by its share of L2. The figures are in cycles, and are estimates. */
+   instructions or by its share of L2. The registers that the grid takes keep the launches around
+   it from starting early. The cycles are fitted to whole steps on an H100. */
 static double fi__decoding_microseconds(const fi__card *card, const fi__attention_problem *p,
                                         const fi__decoding_layout *layout) {
-    const double latency = 900, each_warp_step = 100, bytes_per_cycle = 48, each_slice = 15,
-                 merge = 2200, cluster_merge = 800;
+    const double latency = 700, for_all_registers = 1500, register_file = 1 << 16;
     int64_t keys = fi__guess(p->keys), warps = layout->rows * layout->slices;
-    int64_t splits = FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
+    int64_t splits = layout->cluster > 1 || layout->uses_mma
+                         ? layout->splits
+                         : FI__MIN(layout->splits, fi__ceil_div(keys, layout->step));
     int64_t blocks = fi__guess(fi__size_mul(layout->groups, layout->tiles)) * splits;
-    int64_t turns = fi__ceil_div(blocks, card->multiprocessors);
-    int64_t waits =
-        fi__ceil_div(keys, splits * layout->step) * fi__ceil_div(turns * warps, FI__RESIDENT_WARPS);
+    int64_t turns = fi__ceil_div(blocks, card->multiprocessors),
+            own_keys = fi__ceil_div(keys, splits);
+    double taken = (double)(blocks * warps * 32 * fi__decoding_registers(layout)) /
+                   (register_file * card->multiprocessors);
     double key_bytes = (double)(layout->width * fi__operand_bytes(p, FI__KEYS) +
                                 layout->value_width * fi__operand_bytes(p, FI__VALUES));
-    double each_key =
-        fmax(each_warp_step * (double)warps / (double)layout->step, key_bytes / bytes_per_cycle);
-    double cycles = latency * (double)waits + each_key * (double)(turns * keys) / (double)splits;
-    cycles += each_slice * (double)layout->slices;
-    if (layout->cluster > 1)
-        cycles += cluster_merge *
-                  (double)fi__ceil_div(fi__guess(fi__size_mul(layout->groups, layout->tiles)) *
-                                           layout->cluster,
-                                       card->multiprocessors);
-    else if (splits > 1)
-        cycles +=
-            merge + (double)(splits * layout->rows * fi__partial_bytes(layout)) / bytes_per_cycle;
+    double cycles = latency * (double)fi__ceil_div(own_keys, layout->step) * ceil(taken) +
+                    fmax(fi__walking_cycles(layout, own_keys, turns),
+                         key_bytes * (double)(turns * own_keys) / FI__L2_BYTES_PER_CYCLE) +
+                    fi__merging_cycles(layout, splits) + for_all_registers * taken;
     return fi__streaming_microseconds(card, (double)fi__guess(layout->groups) * (double)keys *
                                                 key_bytes) +
            cycles / card->cycles;
@@ -32815,7 +34496,8 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
                                                 const fi__attention_problem *p,
                                                 const fi__decoding_variant *variant) {
     fi__decoding_layout out = FI__ZERO;
-    fi__lay_out_teams(p, &out);
+    out.uses_mma = variant->vectors > 0;
+    fi__lay_out_teams(p, variant, &out);
     out.group = fi__heads_in_group(p);
     out.groups = fi__size_over(p->heads, out.group);
     /* Rows do not follow the number of queries, so that all its buckets have one kernel. */
@@ -32823,7 +34505,7 @@ static fi__decoding_layout fi__lay_out_decoding(const fi__card *card,
     out.rows = variant->shares_keys ? fi__ceil_div(out.group, parts) : 1;
     out.tiles = fi__size_ceil_over(fi__size_times(p->queries, out.group), out.rows);
     out.slices = FI__MAX(variant->warps / out.rows, 1);
-    out.step = out.slices * (32 / out.team) * out.depth;
+    out.step = out.slices * (out.uses_mma ? out.rows * FI__TILE_KEYS : 32 / out.team) * out.depth;
     out.splits = out.cluster = variant->cluster;
     if (out.cluster == 1) fi__choose_splits(card, p, &out);
     return out;
@@ -32882,6 +34564,7 @@ static void fi__set_decoding(fi__kernel_desc *d, const fi__attention_problem *p,
     fi__set(d, "OUTPUT_WIDTH", p->value_width);
     fi__set(d, "KEY_STRIDE", fi__built_in_stride(p, FI__KEYS));
     fi__set(d, "VALUE_STRIDE", fi__built_in_stride(p, FI__VALUES));
+    fi__set_macro(d, "USES_MMA", layout->uses_mma);
     fi__set_macro(d, "CLUSTER", layout->cluster);
     fi__set(d, "TEAM", layout->team);
     fi__set(d, "DEPTH", layout->depth);
@@ -32917,18 +34600,39 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     launch->takes_any_data = launch->allows_spare_blocks = true;
     launch->threads[0] = fi__fixed(32 * warps);
     launch->cluster = (int)layout.cluster;
-    launch->shared_bytes =
-        fi__fixed((warps + layout.rows * layout.cluster) * fi__partial_bytes(&layout));
+    launch->kernel->has_large_clusters = layout.cluster > FI__PORTABLE_CLUSTER;
+    launch->shared_bytes = fi__fixed((warps * (layout.uses_mma ? layout.rows : 1) +
+                                      fi__round_up(layout.rows, layout.cluster) + 1) *
+                                     fi__partial_bytes(&layout));
 }
 
 /* ---- The variants ---- */
+
+/* A cluster lies within one of up to eight groups of multiprocessors, which come in pairs. */
+static int fi__largest_cluster(const fi__lowering *l, const fi__attention_problem *p) {
+    const int groups = 8, large = 2 * FI__PORTABLE_CLUSTER;
+    if (!(fi__usable_features(l) & FI__HAS_WGMMA)) return 1;
+    /* Not every group has room for a large one, and they would wait for one another. */
+    bool are_few = fi__most(p->heads) <= groups / 2 * fi__heads_in_group(p);
+    return are_few && l->card->multiprocessors > groups * (large - 2) ? large
+                                                                      : FI__PORTABLE_CLUSTER;
+}
+
+static bool fi__can_decode_on_tensor_cores(const fi__lowering *l, const fi__attention_problem *p) {
+    const int widest = 128; /* that registers hold */
+    return fi__is_half(p->type) && fi__has_mma_for(l->card, p->type) &&
+           p->inputs[FI__KEYS].memref.type == p->type &&
+           p->inputs[FI__VALUES].memref.type == p->type &&
+           FI__MAX(p->width, p->value_width) <= widest;
+}
 
 void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     if (!fi__is_decoding(group->anchor)) return;
     fi__attention_problem p = fi__attention_problem_of(l, group->anchor);
     for (int i = 0; i < FI__COUNT(fi__decoding_variants); i++) {
         const fi__decoding_variant *variant = &fi__decoding_variants[i];
-        if (variant->cluster > 1 && !(fi__usable_features(l) & FI__HAS_WGMMA)) continue;
+        if (variant->cluster > fi__largest_cluster(l, &p)) continue;
+        if ((variant->vectors > 0) != fi__can_decode_on_tensor_cores(l, &p)) continue;
         fi__decoding_layout layout = fi__lay_out_decoding(l->card, &p, variant);
         fi__propose(l, choices, variant->name, fi__decoding_microseconds(l->card, &p, &layout),
                     fi__build_decoding, variant);
@@ -33025,12 +34729,20 @@ static bool fi__serves_as_operand(fi__value attention, fi__value x, const fi__me
     return suits && fi__has_aligned_rows(memref) && fi__is_short_stride(memref->strides[2]);
 }
 
+/* Rows of a weight can be padded to whole vectors once and for all. */
+static bool fi__serves_as_mask(fi__value attention, fi__value x, const fi__memref *memref) {
+    const int64_t fewest_keys = 128;
+    return !x->is_weight || fi__is_decoding(attention) || !fi__is_fixed(fi__count(x)) ||
+           fi__most(fi__dim(x, 2)) < fewest_keys || fi__has_aligned_rows(memref);
+}
+
 static fi__matrices fi__attention_input(fi__lowering *l, fi__value attention, int input) {
     fi__value x = attention->inputs[input];
     fi_type type = input <= FI__VALUES ? fi__matrix_type(l, attention) : x->type;
     fi__matrices found, absent = FI__ZERO;
     bool serves = fi__find_matrices(l, x, attention->as.attention.merged_heads, &found) &&
-                  (input > FI__VALUES || fi__serves_as_operand(attention, x, &found.memref, type));
+                  (input > FI__VALUES ? fi__serves_as_mask(attention, x, &found.memref)
+                                      : fi__serves_as_operand(attention, x, &found.memref, type));
     absent.memref.type = type;
     absent.memref.strides[2] = fi__fixed(!fi__is_unit(x, 1));
     return serves ? found : absent;
@@ -33048,6 +34760,9 @@ fi__attention_problem fi__attention_problem_of(fi__lowering *l, fi__value attent
     p.width = fi__pin(fi__dim(queries, 2)), p.value_width = fi__pin(fi__dim(values, 2));
     for (int i = 0; i < attention->input_count; i++)
         p.inputs[i] = fi__attention_input(l, attention, i);
+    fi__value bias = attention->inputs[p.rule->bias];
+    p.computes_bias = !p.inputs[p.rule->bias].memref.buffer && !fi__view_base(bias)->is_stored &&
+                      fi__parts_of_bias(l->schedule, attention).maps.count;
     return p;
 }
 
@@ -33055,6 +34770,7 @@ const fi__origin *fi__provide_attention_inputs(fi__lowering *l, fi__attention_pr
     const fi__origin *origin = p->node->origin;
     for (int i = 0; i < p->node->input_count; i++) {
         fi__matrices *x = &p->inputs[i];
+        if (p->computes_bias && i == p->rule->bias) continue;
         if (!x->memref.buffer) *x = fi__copied_matrices(l, p->node, i, x->memref.type);
         origin = fi__join_origins(l->job, origin, x->memref.views);
         origin = fi__join_origins(l->job, origin, x->memref.buffer->origin);
@@ -33130,6 +34846,7 @@ static void fi__pass_score_features(fi__kernel_desc *d, const fi__attention_prob
     const fi__attention_rule *rule = p->rule;
     fi__pass_row_input(d, "HAS_BEGINS", "begin", p, rule->begins);
     fi__pass_row_input(d, "HAS_ENDS", "end", p, rule->ends);
+    fi__pass_row_input(d, "HAS_UNMASKED", "unmasked", p, rule->unmasked);
     fi__pass_row_input(d, "HAS_SINKS", "sink", p, rule->sinks);
     if (rule->cap == 0) return;
     fi__set_macro(d, "HAS_CAP", 1);
@@ -33141,7 +34858,7 @@ void fi__pass_attention(fi__kernel_desc *d, const fi__attention_problem *p, fi__
     fi__pass_attention_input(d, "query", p, FI__QUERIES);
     fi__pass_attention_input(d, "key", p, FI__KEYS);
     fi__pass_attention_input(d, "value", p, FI__VALUES);
-    fi__pass_mask(d, "bias", p, p->rule->bias);
+    if (!p->computes_bias) fi__pass_mask(d, "bias", p, p->rule->bias);
     fi__pass_mask(d, "mask", p, p->rule->mask);
     fi__pass_attention_output(d, p);
     fi__pass_int(d, "queries", p->queries);
@@ -33314,6 +35031,8 @@ static fi__key fi__problem_key(fi__lowering *l, const fi__group *group, fi__size
     fi__key key = fi__mix_rule(fi__mix_bytes(0, structure, sizeof structure), anchor, detail);
     if (group->prologue) key = fi__mix(key, fi__prologue_key(group, detail));
     if (group->gate) key = fi__mix(key, true);
+    if (group->moments)
+        key = fi__mix_extents(key, anchor, fi__run_offsets(&group->moments->sums), detail);
     if (fi__has_byte_operands(anchor)) key = fi__mix(key, anchor->inputs[1]->type);
     if (fi__packed_weight(anchor)) key = fi__mix_packing(key, fi__packed_weight(anchor));
     key = fi__mix_extents(key, anchor, anchor, detail);
@@ -33329,6 +35048,19 @@ static double fi__unpacking_microseconds(const fi__lowering *l, fi__value anchor
         l->card, 2 * elements * (double)fi_type_size(fi__matrix_type(l, anchor)));
 }
 
+/* Only the tuner's clock may prefer those whose guesses rest on no timing. They keep their order.
+ */
+static void fi__hold_back_unfitted(fi__choices *choices) {
+    const double handicap = 1.05;
+    double least[2] = {INFINITY, INFINITY};
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        least[candidate->is_unfitted] =
+            fmin(least[candidate->is_unfitted], candidate->microseconds);
+    FI__EACH (fi__candidate, candidate, choices->candidates)
+        if (candidate->is_unfitted && isfinite(least[false]))
+            candidate->microseconds *= fmax(handicap * least[false] / least[true], 1);
+}
+
 static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     unsigned features = fi__usable_features(l);
     for (const fi__tactic *tactic = fi__tactics; tactic < fi__tactics + FI__COUNT(fi__tactics);
@@ -33339,6 +35071,7 @@ static void fi__gather_candidates(fi__lowering *l, const fi__group *group, fi__c
         tactic->propose(l, group, choices);
         while (first < choices->candidates.count)
             choices->candidates.items[first++].tactic = tactic;
+        fi__hold_back_unfitted(choices); /* the next family may set its guesses by these */
     }
     FI__EACH (fi__candidate, candidate, choices->candidates) {
         if (group->prologue && !candidate->runs_prologue)
@@ -33360,6 +35093,7 @@ static fi__choices *fi__choices_for(fi__lowering *l, const fi__group *group) {
     choices->family = fi__problem_key(l, group, FI__NO_SIZES);
     choices->bucket = fi__problem_key(l, group, FI__ROUGH_SIZES);
     fi__gather_candidates(l, group, choices);
+    fi__hold_back_unfitted(choices);
     fi__rank_candidates(l->job, choices);
     FI__EACH (int, rule, rules) fi__apply_rule(l, &l->job->options->tactic_rules[*rule], choices);
     choices->chosen = choices->candidates.items;
@@ -33380,6 +35114,7 @@ static void fi__build_candidate(fi__lowering *l, const fi__group *group,
     }
     candidate->build(l, group, candidate);
     if (before) fi__table_remove(&l->memrefs.by_value, operand->key);
+    if (group->moments && !candidate->finds_moments) fi__lower_moments(l, group, NULL, 0);
     if (!group->gate) return;
     if (!candidate->runs_gate) {
         if (!fi__last_launch(l)->boundary) fi__last_launch(l)->boundary = group->boundary;
@@ -33464,10 +35199,14 @@ static fi__memref fi__direct_filter(fi__lowering *l, fi__value conv) {
 static void fi__build_direct_conv(fi__lowering *l, const fi__group *group,
                                   const fi__candidate *candidate) {
     fi__value conv = group->anchor;
-    fi__memref filter = fi__direct_filter(l, conv);
+    bool is_plain = !fi__packed_weight(conv);
+    fi__memref filter = FI__ZERO;
+    if (is_plain) filter = fi__direct_filter(l, conv);
     fi__walk steps = fi__conv_steps(conv);
-    fi__loop loop = fi__begin_loop(l, group, 1, fi__lanes_for(filter.type), &steps.shape);
-    fi__expr term = fi__conv_term(loop.desc.program, conv, &filter, &loop.place, loop.step);
+    fi__loop loop =
+        fi__begin_loop(l, group, 1, fi__lanes_for(fi__right_type(l, conv)), &steps.shape);
+    fi__expr term =
+        fi__conv_term(loop.desc.program, conv, is_plain ? &filter : NULL, &loop.place, loop.step);
     fi__end_loop(l, group, &loop, term, candidate->name);
 }
 
@@ -33773,7 +35512,7 @@ static fi__memref fi__set_sums(fi__lowering *l, fi__product *product) {
 }
 
 /* Whether the alias, of `view`, is a whole weight that every row repeats. */
-static bool fi__is_bias(const fi__memref *alias, fi__value view, fi__value base) {
+static bool fi__suits_blas_bias(const fi__memref *alias, fi__value view, fi__value base) {
     return fi__surely_is(alias->strides[0], 0) && fi__surely_is(alias->strides[1], 0) &&
            fi__surely_is(alias->strides[2], 1) && fi__surely_is(alias->offset, 0) &&
            base->is_weight && fi__surely_equal(fi__count(base), fi__dim(view, 2)) &&
@@ -33789,7 +35528,7 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
     product->origin = fi__join_origins(
         l->job, product->origin,
         fi__join_origins(l->job, summand->is_weight ? alias.views : NULL, alias.buffer->origin));
-    if (!product->bias && fi__is_bias(&alias, view, base)) {
+    if (!product->bias && fi__suits_blas_bias(&alias, view, base)) {
         product->bias = base;
         return true;
     }
@@ -33802,7 +35541,7 @@ static bool fi__take_summand(fi__lowering *l, fi__product *product, fi__value an
 /* Whether cuBLASLt's own epilogue does all that the group does after the product. */
 static bool fi__match_epilogue(fi__lowering *l, fi__product *product, const fi__group *group) {
     fi__value node = group->stores.items[0], anchor = group->anchor;
-    if (group->stores.count > 1 || group->extremes || fi__filter_mask(anchor) ||
+    if (group->stores.count > 1 || group->extremes || group->reordered || fi__filter_mask(anchor) ||
         fi__has_byte_operands(anchor) ||
         !fi__set_result(l, product, anchor, node, fi__destination(l, node)))
         return false;
@@ -34067,16 +35806,19 @@ void fi__propose_gemm(fi__lowering *l, const fi__group *group, fi__choices *choi
 
 
 typedef struct fi__decoder {
-    fi__value packed;
+    fi__value packed, zeros;             /* the second unsigned */
     fi_type type, scale_type, zero_type; /* what it gives, and what it holds for each block */
     int bits, zero_point;                /* the second unless it has several */
     bool has_zero_points, has_codebook;
+    bool scales_last; /* the kernel multiplies steps, and scales its sums */
     int64_t outputs, depth, row_bytes;
     int64_t block; /* a power of two */
 } fi__decoder;
 
 /* Whether the anchor's weight is packed in a way that those kernels can decode. */
 FI__LIB bool fi__as_decoder(const fi__lowering *l, fi__value anchor, fi__decoder *decoder);
+/* For a kernel that can. It saves work where an output has one scale. */
+static inline void fi__scale_last(fi__decoder *d) { d->scales_last = d->block >= d->depth; }
 /* The bytes of scales and zero points for `codes` of a row, from the start of a block or within
  * one. */
 FI__LIB int64_t fi__scaling_bytes(const fi__decoder *decoder, int64_t codes);
@@ -34091,6 +35833,15 @@ FI__LIB void fi__pass_packed_weight(fi__lowering *l, fi__kernel_desc *desc,
 static inline double fi__packed_bytes(const fi__decoder *d) {
     return (double)d->outputs * (double)(d->row_bytes + fi__scaling_bytes(d, d->depth));
 }
+
+/* ---- packed_windows.c ---- */
+
+/* Whether the kernel can gather the windows of this convolution. */
+FI__LIB bool fi__has_packed_windows(const fi__lowering *l, fi__value anchor);
+/* As fi__begin_product, with the input and its windows. */
+FI__LIB fi__kernel_desc fi__begin_packed_windows(fi__lowering *l, const fi__group *group,
+                                                 const fi__decoder *decoder, const char *name,
+                                                 int lanes);
 
 #endif
 #line 3 "src/tactics/gemv.c"
@@ -34175,7 +35926,8 @@ static int fi__gemv_registers(const fi__group *group, const fi__gemv *g, int ste
                       (octets == 1 ? weights : 0);
     } else {
         /* A weight of 16 bits is held widened too. */
-        multiplying = g->rows * octets + 4 * steps + (fi__is_half(g->type) ? 2 * weights : 0);
+        multiplying =
+            g->rows * octets + g->rows / 4 + 4 * steps + (fi__is_half(g->type) ? 2 * weights : 0);
     }
     int before =
         g->has_prologue ? fi__prologue_registers(group, g->threads / g->rows, FI__GEMV_LANES) : 0;
@@ -34490,6 +36242,10 @@ static void fi__lower_group(fi__lowering *l, const fi__group *group) {
         fi__set_memref(&l->memrefs, group->extremes, fi__destination(l, group->extremes));
     FI__EACH (fi__value, scalar, group->scalars)
         fi__set_memref(&l->memrefs, *scalar, fi__destination(l, *scalar));
+    for (int i = 0; group->moments && i < group->moments->sums.stores.count; i++) {
+        fi__value moment = group->moments->sums.stores.items[i];
+        fi__set_memref(&l->memrefs, moment, fi__destination(l, moment));
+    }
     if (group->gate) group = &group->gate->maps;
     FI__EACH (fi__value, stored, group->stores) {
         const fi__memref *memref = fi__destination(l, *stored);
@@ -34541,6 +36297,15 @@ static void fi__lower_output(fi__lowering *l, const fi__output *output) {
     fi__last_launch(l)->boundary = FI__RESULT_BOUNDARY;
 }
 
+/* What the group before wrote last is still in L2, so matrix work starts from that end. Other
+   kernels always go forwards. */
+static void fi__choose_direction(fi__lowering *l, const fi__group *group) {
+    fi__value anchor = group->anchor;
+    bool can_turn = anchor && (anchor->primitive == FI__CONV || anchor->primitive == FI__MATMUL);
+    if (group->stores.items[0]->is_weight) return;
+    l->sweeps_backwards = can_turn && !l->sweeps_backwards;
+}
+
 fi__launches fi__lower(fi__lowering *l) {
     const fi__schedule *s = l->schedule;
     l->g = s->graph;
@@ -34552,10 +36317,11 @@ fi__launches fi__lower(fi__lowering *l) {
     fi__defer(l->job, &lowered, fi__free_programs, &l->memrefs);
     fi__find_states(l);
     fi__place_extremes(l);
-    fi__store_tables(l);
+    fi__store_shared_weights(l);
     FI__EACH (fi__group, group, s->groups) {
         const fi__origin *first = fi__first_origin(group->origin);
         l->job->step = first ? first->step + 1 : 0;
+        fi__choose_direction(l, group);
         fi__lower_group(l, group);
         fi__free_programs(&l->memrefs);
     }
@@ -34649,9 +36415,32 @@ static void fi__end_map(fi__lowering *l, fi__kernel_desc *desc) {
     fi__add_kernel(l, desc, "map", fi__size_ceil_over(desc->items, FI__BLOCK_THREADS));
 }
 
-void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
-                     const fi__shape *shape, const fi__coordinates *place, fi__expr is_inside) {
-    FI__EACH (fi__value, stored, group->stores) {
+/* Where the element at `place` of `source` lies in `x`, a reordering of it. One that is cropped
+   away is no longer wanted, and takes a place at the edge. */
+static fi__coordinates fi__reordered_place(fi__program *p, fi__value source,
+                                           const fi__coordinates *place, fi__value x) {
+    if (x == source) return *place;
+    fi__value input = x->inputs[0];
+    fi__coordinates from = fi__reordered_place(p, source, place, input), to = FI__ZERO;
+    p->origin = fi__join_origins(p->job, p->origin, x->origin);
+    if (x->primitive == FI__RESHAPE) return fi__reshape_place(p, &from, &input->shape, &x->shape);
+    for (int axis = 0; axis < fi__rank(input); axis++) {
+        int target = fi__axis_in_view(x, axis);
+        fi__size extent = target < 0 ? fi__fixed(1) : fi__dim(x, target);
+        fi__index at = fi__offset_by(from.at[axis], fi__size_times(x->as.view.start[axis], -1));
+        if (!fi__surely_equal(extent, fi__dim(input, axis))) {
+            p->is_wanted = fi__both(p, p->is_wanted, fi__inside(p, at, extent));
+            at = fi__clamp_below(p, at, extent);
+        }
+        if (target >= 0) to.at[target] = at;
+    }
+    return to;
+}
+
+static void fi__store_in_step(fi__lowering *l, fi__program *p, const fi__group *group,
+                              fi__values stores, const fi__shape *shape,
+                              const fi__coordinates *place, fi__expr is_inside) {
+    FI__EACH (fi__value, stored, stores) {
         if (!fi__guard_equal(fi__count(*stored), fi__elements(shape))) continue;
         fi__coordinates own = fi__reshape_place(p, place, shape, &(*stored)->shape);
         fi__expr element = fi__evaluate(p, *stored, &own, is_inside);
@@ -34659,6 +36448,20 @@ void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
         if (group->extremes && group->extremes->inputs[0] == *stored)
             fi__join_extremes(p, fi__destination(l, group->extremes), element);
     }
+}
+
+void fi__store_group(fi__lowering *l, fi__program *p, const fi__group *group,
+                     const fi__shape *shape, const fi__coordinates *place, fi__expr is_inside) {
+    fi__values plain = group->stores, reordered = group->stores;
+    reordered.count = group->reordered_stores;
+    plain.items += reordered.count, plain.count -= reordered.count;
+    fi__store_in_step(l, p, group, plain, shape, place, is_inside);
+    fi__value source = group->unordered, x = group->reordered;
+    if (!source || !fi__surely_equal(fi__count(source), fi__elements(shape))) return;
+    fi__coordinates from = fi__reshape_place(p, place, shape, &source->shape);
+    fi__bind_anchor(p, x, fi__evaluate(p, source, &from, is_inside));
+    fi__coordinates to = fi__reordered_place(p, source, &from, x);
+    fi__store_in_step(l, p, group, reordered, &x->shape, &to, is_inside);
 }
 
 void fi__store_scalars(fi__lowering *l, fi__kernel_desc *desc, const fi__group *group,
@@ -34804,11 +36607,14 @@ fi__memref fi__dense_operand(fi__lowering *l, fi__value value, fi_type type,
     return memref;
 }
 #line 1 "src/tactics/mma.c"
+#line 1 "src/tactics/mma.h"
 /* Implicit GEMM on mma.sync, or on plain arithmetic: the host's side of src/kernels/conv_mma.cuh.
+   mma.c fits a variant to a card and launches it, and mma_variants.c lists them with their costs.
  */
+#ifndef FI__MMA_H
+#define FI__MMA_H
 
 
-#include <math.h>
 
 /* As in conv_products.cuh. */
 typedef enum fi__arithmetic {
@@ -34818,10 +36624,29 @@ typedef enum fi__arithmetic {
     FI__PLAIN_ARITHMETIC
 } fi__arithmetic;
 
-enum { FI__SPLIT_NAMES = 4, FI__FEWEST_STAGES_IN_A_SPLIT = 4 };
+/* The ways to run one form. X(name, splits, is persistent, uses TMA, has short sums, reads planes)
+ */
+#define FI__MMA_MANNERS(X, form)                                                                   \
+    X(form, 1, false, false, false, false)                                                         \
+    X(form ".split2", 2, false, false, false, false)                                               \
+    X(form ".split4", 4, false, false, false, false)                                               \
+    X(form ".split8", 8, false, false, false, false)                                               \
+    X(form ".persistent", 1, true, false, false, false)                                            \
+    X(form ".tma", 1, true, true, false, false)                                                    \
+    X("planes." form, 1, false, false, false, true)                                                \
+    X(form ".sum16", 1, false, false, true, false)
+
+typedef struct fi__mma_manner {
+    const char *name;
+    int splits;
+    bool is_persistent, uses_tma, has_short_sums, reads_planes;
+} fi__mma_manner;
+
+#define FI__COUNT_MANNER(...) +1
+enum { FI__MMA_MANNER_COUNT = 0 FI__MMA_MANNERS(FI__COUNT_MANNER, "") };
 
 typedef struct fi__mma_form {
-    const char *names[FI__SPLIT_NAMES + 1]; /* for 1, 2, 4 and 8 splits, and for short sums */
+    fi__mma_manner manners[FI__MMA_MANNER_COUNT];
     bool has_halo;
     int rows, columns, warps_down, warps_across;
     int depth;             /* vectors in a stage */
@@ -34832,72 +36657,120 @@ typedef struct fi__mma_form {
 /* A form, as it fits a card and a convolution. */
 typedef struct fi__mma_variant {
     const fi__mma_form *form;
+    const fi__mma_manner *manner;
     fi__arithmetic arithmetic;
-    int stages, occupancy, splits;
-    bool is_line, rounds_operands;  /* to TF32 */
-    int64_t stage_taps, pixel_rows; /* in a stage */
-    int64_t stage_count, stage_bytes;
+    int stages, occupancy;
+    bool is_line, rounds_operands; /* to TF32 */
+    int64_t box[2];                /* the pixels in a stage */
+    int64_t stage_taps, tap_vectors, stage_count, stage_bytes;
+    int64_t most_split_blocks;
     fi__size tiles_along[2], pixel_tiles, tiles;
 } fi__mma_variant;
 
-static int fi__mma_threads(const fi__mma_form *f) { return 32 * f->warps_down * f->warps_across; }
+/* Takes a variant with its first three members set. False if it does not suit the convolution. */
+FI__LIB bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v);
+/* Sets its stages and occupancy. False if the card has no room for it. */
+FI__LIB bool fi__fit_mma_stages(const fi__card *card, fi__mma_variant *v);
+FI__LIB fi__size fi__mma_splits(const fi__mma_variant *v);
+FI__LIB void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate *candidate);
+
+#endif
+#line 2 "src/tactics/mma.c"
 
 /* ---- Fitting ---- */
 
-/* False if the form does not suit the convolution. */
-static bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v) {
+/* TMA fills no row from two taps or two groups. */
+static bool fi__suits_tma(const fi__planar_conv *conv, const fi__mma_variant *v) {
+    int row_bytes = v->form->depth * FI__VECTOR_BYTES;
+    return row_bytes <= FI__LONGEST_TMA_ROW && v->box[0] <= FI__LARGEST_BOX &&
+           v->box[1] <= FI__LARGEST_BOX && !conv->is_batched &&
+           (v->form->has_halo || fi__can_gather_taps(conv)) &&
+           (conv->groups == 1 || conv->channel_bytes % row_bytes == 0);
+}
+
+static void fi__cut_mma_pixels(const fi__planar_conv *conv, fi__mma_variant *v) {
     const fi__mma_form *f = v->form;
-    int64_t vectors = fi__ceil_div(conv->channel_bytes, FI__VECTOR_BYTES);
-    v->is_line = f->has_halo && fi__surely_is(conv->result[1], 1) && conv->taps[1] == 1;
-    v->rounds_operands = conv->type == FI_F32;
-    v->stage_taps = f->has_halo ? conv->all_taps : 1;
-    v->stage_count = fi__ceil_div(conv->all_taps / v->stage_taps * vectors, f->depth);
-    v->pixel_tiles = f->has_halo ? conv->batch : fi__size_ceil_over(conv->pixels, f->rows);
-    v->pixel_rows = f->has_halo ? 1 : f->rows;
-    const int64_t width = v->is_line ? f->rows : 16, sides[] = {width, f->rows / width};
+    bool is_run = !f->has_halo && !conv->is_batched;
+    v->is_line = !is_run && fi__surely_is(conv->result[1], 1) && conv->taps[1] == 1;
+    v->pixel_tiles = is_run ? fi__size_ceil_over(conv->pixels, f->rows) : conv->batch;
+    const int64_t width = v->is_line || is_run ? f->rows : 16, sides[] = {width, f->rows / width};
     for (int i = 0; i < 2; i++) {
-        v->tiles_along[i] =
-            f->has_halo ? fi__size_ceil_over(conv->result[i], sides[i]) : fi__fixed(1);
-        if (!f->has_halo) continue;
-        if (conv->stride[i] > 1 || conv->all_taps == 1) return false;
-        v->pixel_rows *= sides[i] + (conv->taps[i] - 1) * conv->dilation[i];
+        v->box[i] = sides[i] + (f->has_halo ? (conv->taps[i] - 1) * conv->dilation[i] : 0);
+        v->tiles_along[i] = is_run ? fi__fixed(1) : fi__size_ceil_over(conv->result[i], sides[i]);
         v->pixel_tiles = fi__size_mul(v->pixel_tiles, v->tiles_along[i]);
     }
-    int64_t padded_rows = f->has_halo ? fi__round_up(v->pixel_rows, 8) + 8 / f->depth : f->rows;
-    v->stage_bytes = (padded_rows + v->stage_taps * f->columns) * f->depth * FI__VECTOR_BYTES;
     v->tiles = fi__size_times(v->pixel_tiles, fi__ceil_div(conv->outputs, f->columns));
-    return fi__most(v->tiles) < 1 << 30 && (!f->has_halo || vectors > f->depth / 2);
+}
+
+/* Their partial sums add to the plan's working memory, so they are kept to 1 MiB, or to a quarter
+   of a large filter. The counters must suffice too. */
+static int64_t fi__most_split_blocks(const fi__planar_conv *conv, const fi__mma_form *f) {
+    int64_t bytes = FI__MAX(1 << 20, conv->outputs * conv->all_taps * conv->channel_bytes / 4);
+    return FI__MIN(bytes / ((int64_t)sizeof(float) * f->rows * f->columns),
+                   (int64_t)FI__ARRIVAL_COUNTERS);
+}
+
+bool fi__cut_mma_tiles(const fi__planar_conv *conv, fi__mma_variant *v) {
+    const fi__mma_form *f = v->form;
+    bool uses_tma = v->manner->uses_tma;
+    int64_t vectors = fi__ceil_div(conv->channel_bytes, FI__VECTOR_BYTES);
+    if (f->has_halo && (conv->stride[0] > 1 || conv->stride[1] > 1 || conv->all_taps == 1 ||
+                        vectors <= f->depth / 2))
+        return false;
+    fi__cut_mma_pixels(conv, v);
+    v->most_split_blocks = fi__most_split_blocks(conv, f);
+    v->rounds_operands = conv->type == FI_F32;
+    v->stage_taps = f->has_halo ? conv->all_taps : 1;
+    v->tap_vectors = uses_tma ? fi__round_up(vectors, f->depth) : vectors;
+    v->stage_count = fi__ceil_div(conv->all_taps / v->stage_taps * v->tap_vectors, f->depth);
+    int64_t pixel_rows =
+        fi__round_up(v->box[0] * v->box[1], 8) + (f->has_halo && !uses_tma ? 8 / f->depth : 0);
+    v->stage_bytes = (pixel_rows + v->stage_taps * f->columns) * f->depth * FI__VECTOR_BYTES;
+    return fi__most(v->tiles) < 1 << 30 && (!uses_tma || fi__suits_tma(conv, v));
+}
+
+/* For TMA's barriers, and to align the stages for its swizzle. */
+static int fi__mma_reserve(const fi__mma_variant *v) {
+    return v->manner->uses_tma ? 8 * v->form->depth * FI__VECTOR_BYTES : 0;
 }
 
 /* Fragments and the loader's state count as sums do. */
 static fi__tile fi__mma_tile(const fi__card *card, const fi__mma_variant *v) {
     const fi__mma_form *f = v->form;
-    int threads = fi__mma_threads(f), sums = f->rows * f->columns / threads;
+    int threads = 32 * f->warps_down * f->warps_across, sums = f->rows * f->columns / threads;
     int warp_rows = f->rows / f->warps_down, fragments = warp_rows / 4;
-    int pixels = (int)fi__ceil_div(v->pixel_rows * f->depth, threads);
+    int pixels = (int)fi__ceil_div(v->box[0] * v->box[1] * f->depth, threads);
     int copies = pixels + (int)fi__ceil_div(v->stage_taps * f->columns * f->depth, threads);
-    /* For Blackwell, ptxas spills the largest tiles in TF32. */
-    int rounding = !v->rounds_operands                       ? 0
-                   : card->capability >= 100 && !f->has_halo ? 3 * fragments
-                                                             : fragments;
+    int rounding = v->rounds_operands ? fragments : 0;
+    int others = card->capability >= 100 ? 40 : 16; /* ptxas takes more for Blackwell */
     /* By arithmetic. The compiler overlaps the steps of a stage, if it has several. */
     const int extras[] = {rounding, sums + 24, sums + fragments + (f->depth > 2 ? 24 : 8),
                           fragments + 24};
-    int registers = sums + fragments + extras[v->arithmetic] +
-                    (f->has_halo ? pixels + 8 : 4 * pixels) +
-                    (card->features & FI__HAS_MMA ? 0 : 4 * copies) + 16;
-    fi__tile tile = {f->rows, f->columns,   warp_rows, f->columns / f->warps_across,
-                     threads, v->occupancy, registers};
+    int loader = v->manner->uses_tma ? 8 : f->has_halo ? pixels + 8 : 4 * pixels;
+    int loop = fragments + extras[v->arithmetic] + (card->features & FI__HAS_MMA ? 0 : 4 * copies);
+    /* A persistent block keeps its loader through the epilogue. */
+    int kept = v->manner->is_persistent ? loader + (v->manner->uses_tma ? 16 : 28) : 0;
+    if (!kept) loop += loader;
+    fi__tile tile = {f->rows,
+                     f->columns,
+                     warp_rows,
+                     f->columns / f->warps_across,
+                     threads,
+                     v->occupancy,
+                     sums + loop + kept + others,
+                     loop / 2, /* the rest go to addresses */
+                     0};
     return tile;
 }
 
 /* Gives it as many blocks on a multiprocessor as leave each enough stages and registers. Without
    cp.async only one stage is ever in flight, and it needs no room until the last is spent. */
-static bool fi__fit_mma_stages(const fi__card *card, fi__mma_variant *v) {
+bool fi__fit_mma_stages(const fi__card *card, fi__mma_variant *v) {
     const fi__mma_form *f = v->form;
     bool is_async = card->features & FI__HAS_MMA;
     for (v->occupancy = f->occupancy; v->occupancy; v->occupancy--) {
-        int64_t room = fi__shared_bytes_each(card, v->occupancy) / v->stage_bytes;
+        int64_t room =
+            (fi__shared_bytes_each(card, v->occupancy) - fi__mma_reserve(v)) / v->stage_bytes;
         int fewest = !is_async ? 1 : v->occupancy > 2 && !f->has_halo ? 3 : 2;
         v->stages = (int)FI__MIN(room, is_async ? f->stages : 2);
         if (v->stages < fewest) continue;
@@ -34907,11 +36780,11 @@ static bool fi__fit_mma_stages(const fi__card *card, fi__mma_variant *v) {
     return false;
 }
 
-/* Where the tiles are many, fewer blocks share each, so that the counters suffice. */
-static fi__size fi__mma_splits(const fi__mma_variant *v) {
-    if (v->splits == 1) return fi__fixed(1);
-    fi__size room = fi__size_div(fi__fixed(FI__ARRIVAL_COUNTERS), v->tiles);
-    return fi__size_max(fi__size_min(room, fi__fixed(v->splits)), fi__fixed(1));
+/* Where the tiles are many, fewer blocks share each. */
+fi__size fi__mma_splits(const fi__mma_variant *v) {
+    if (v->manner->splits == 1) return fi__fixed(1);
+    fi__size room = fi__size_div(fi__fixed(v->most_split_blocks), v->tiles);
+    return fi__size_max(fi__size_min(room, fi__fixed(v->manner->splits)), fi__fixed(1));
 }
 
 /* ---- The launch ---- */
@@ -34925,27 +36798,38 @@ static void fi__set_mma(fi__kernel_desc *d, const fi__planar_conv *conv, const f
     fi__set(d, "STAGES", v->stages);
     fi__set(d, "ARITHMETIC", v->arithmetic);
     fi__set(d, "HAS_SHORT_VECTORS", conv->channel_bytes % FI__VECTOR_BYTES != 0);
-    fi__set_macro(d, "IS_SPLIT", v->splits > 1);
+    fi__set_macro(d, "IS_SPLIT", v->manner->splits > 1);
+    fi__set_macro(d, "USES_TMA", v->manner->uses_tma);
+    fi__set(d, "IS_PERSISTENT", v->manner->is_persistent);
+    fi__set(d, "IS_BATCHED", conv->is_batched);
     fi__set(d, "HALO", f->has_halo);
     fi__set(d, "IS_LINE", v->is_line);
     fi__set(d, "DILATION_X", f->has_halo ? conv->dilation[0] : 0);
     fi__set(d, "DILATION_Y", f->has_halo ? conv->dilation[1] : 0);
 }
 
-static void fi__pass_mma_input(fi__kernel_desc *d, const fi__planar_conv *conv,
-                               const fi__planar_input *input, const fi__mma_variant *v) {
-    int64_t tap_vectors = fi__ceil_div(conv->channel_bytes, FI__VECTOR_BYTES);
+static void fi__pass_mma_operands(fi__kernel_desc *d, const fi__planar_conv *conv,
+                                  const fi__planar_input *input, const fi__memref *filter) {
     fi__pass_pointer(d, "input", &input->memref);
     fi__pass_long(d, "pixel_bytes", input->stride_bytes[0]);
     fi__pass_long(d, "row_bytes", input->stride_bytes[1]);
     fi__pass_long(d, "image_bytes", input->stride_bytes[2]);
     fi__pass_int(d, "input_width", conv->input[0]);
     fi__pass_int(d, "input_height", conv->input[1]);
+    fi__pass_long(d, "filter_pitch", fi__filter_pitch(filter));
+    fi__pass_long(d, "filter_bytes",
+                  fi__in_bytes(conv->is_batched ? filter->strides[0] : fi__fixed(0), filter->type));
+    fi__pass_fixed(d, "outputs", conv->outputs);
+}
+
+static void fi__pass_mma_tiles(fi__kernel_desc *d, const fi__planar_conv *conv,
+                               const fi__mma_variant *v) {
     fi__pass_fixed(d, "dilation_x", conv->dilation[0]);
     fi__pass_fixed(d, "dilation_y", conv->dilation[1]);
     fi__pass_fixed(d, "stage_count", v->stage_count);
-    fi__pass_fixed(d, "tap_vectors", tap_vectors);
-    fi__pass_divisor(d, "by_tap_vectors", fi__fixed(tap_vectors));
+    fi__pass_fixed(d, "tap_vectors", v->tap_vectors);
+    fi__pass_divisor(d, "by_tap_vectors", fi__fixed(v->tap_vectors));
+    fi__pass_int(d, "tiles", v->tiles);
     fi__pass_int(d, "tiles_across", v->tiles_along[0]);
     fi__pass_int(d, "tiles_down", v->tiles_along[1]);
     fi__pass_divisor(d, "by_tiles_across", v->tiles_along[0]);
@@ -34954,7 +36838,7 @@ static void fi__pass_mma_input(fi__kernel_desc *d, const fi__planar_conv *conv,
 
 static void fi__pass_mma_splits(fi__lowering *l, fi__kernel_desc *d, fi__value anchor,
                                 const fi__mma_variant *v) {
-    int64_t blocks = FI__MIN(fi__most(v->tiles) * v->splits, (int64_t)FI__ARRIVAL_COUNTERS);
+    int64_t blocks = FI__MIN(fi__most(v->tiles) * v->manner->splits, v->most_split_blocks);
     int64_t bytes = blocks * v->form->rows * v->form->columns * (int64_t)sizeof(float);
     const fi__memref partials = fi__scratch_memref(l, anchor, fi__fixed(bytes));
     const fi__size splits = fi__mma_splits(v);
@@ -34964,29 +36848,47 @@ static void fi__pass_mma_splits(fi__lowering *l, fi__kernel_desc *d, fi__value a
     fi__pass_divisor(d, "by_splits", splits);
 }
 
-static void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate *candidate) {
+static fi__size fi__mma_blocks(const fi__card *card, const fi__mma_variant *v) {
+    fi__size resident = fi__fixed((int64_t)card->multiprocessors * v->occupancy);
+    return v->manner->is_persistent ? fi__size_min(v->tiles, resident)
+                                    : fi__size_mul(v->tiles, fi__mma_splits(v));
+}
+
+void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__candidate *candidate) {
     fi__mma_variant v = *(const fi__mma_variant *)candidate->variant;
     fi__planar_conv conv;
     fi__as_planar_conv(l, group->anchor, &conv);
+    if (v.manner->reads_planes) conv = fi__reading_planes(l->g, group->anchor, &conv);
     fi__cut_mma_tiles(&conv, &v);
     fi__tile tile = fi__mma_tile(l->card, &v);
     fi__planar_input input = fi__planar_input_of(l, &conv);
 
     fi__kernel_desc d = fi__begin_tile(l, group, &conv, &tile, "conv_mma");
     fi__set_mma(&d, &conv, &v);
-    fi__pass_mma_input(&d, &conv, &input, &v);
     fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
-    fi__pass_long(&d, "filter_pitch", fi__filter_pitch(&filter));
-    fi__pass_fixed(&d, "outputs", conv.outputs);
+    if (v.manner->uses_tma) fi__pass_tile_maps(&d, &input, &filter);
+    else fi__pass_mma_operands(&d, &conv, &input, &filter);
+    fi__pass_planes(&d, group->anchor, &conv);
+    fi__pass_mma_tiles(&d, &conv, &v);
     fi__pass_tile(l, &d, &conv, &tile, &filter, v.pixel_tiles, fi__fixed(0));
-    if (v.splits > 1) fi__pass_mma_splits(l, &d, group->anchor, &v);
+    if (v.manner->splits > 1) fi__pass_mma_splits(l, &d, group->anchor, &v);
 
-    fi__size blocks = fi__size_mul(v.tiles, fi__mma_splits(&v));
-    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, blocks);
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__mma_blocks(l->card, &v));
     launch->threads[0] = fi__fixed(tile.threads);
-    fi__spread_blocks(l, launch, fi__fixed(v.stages * v.stage_bytes));
+    fi__spread_blocks(l, launch, fi__fixed(v.stages * v.stage_bytes + fi__mma_reserve(&v)));
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
+    if (!v.manner->uses_tma) return;
+    const fi__tile_box stage = {
+        v.form->has_halo, {v.box[0], v.box[1]}, v.form->depth * FI__VECTOR_BYTES,
+        v.stage_taps,     tile.columns,         d.program->lanes};
+    fi__add_tile_maps(l, launch, &conv, &input, &filter, &stage);
 }
+#line 1 "src/tactics/mma_variants.c"
+
+
+#include <math.h>
+
+enum { FI__FEWEST_STAGES_IN_A_SPLIT = 4 };
 
 /* ---- The cost model ---- */
 
@@ -35016,7 +36918,7 @@ static double fi__mma_stage_cycles(const fi__card *card, const fi__planar_conv *
     double blocks = f->rows / 16.0 / f->warps_down, tall = f->has_halo ? (double)conv->taps[1] : 1;
     double reuse = tall * blocks / (blocks + (tall - 1) * fmin((double)conv->dilation[1], blocks));
     double read = taps * (f->rows * f->warps_across / reuse + f->columns * f->warps_down);
-    double written = ((double)v->pixel_rows + taps * f->columns) * (f->depth > 2 ? 2 : 3);
+    double written = ((double)(v->box[0] * v->box[1]) + taps * f->columns) * (f->depth > 2 ? 2 : 3);
     const double read_costs[] = {1, 1, 2, 3}; /* by arithmetic: some split or broadcast operands */
     double moving = (read * read_costs[v->arithmetic] + written) * bytes / 110;
     /* The two never overlap entirely. */
@@ -35031,22 +36933,26 @@ static double fi__mma_microseconds(const fi__lowering *l, const fi__planar_conv 
     /* Through registers, a stage takes at least as long as a load from L2. */
     double latency = card->features & FI__HAS_MMA ? 250 + busy : fmax(250 + busy, 600);
     double blocks = ceil((double)fi__guess(v->tiles) * splits / card->multiprocessors);
-    double stages = ceil((double)v->stage_count / splits),
-           storing = area / (v->splits > 1 ? 4 : 10);
-    double joining = v->splits > 1 ? 3000 + splits * area / 16 : 0;
-    double cycles =
-        joining + fmax(blocks * (stages * busy + storing),
-                       ceil(blocks / v->occupancy) * (stages * latency + storing + 1500));
-    if (splits < v->splits) cycles *= 2; /* it would only repeat a variant with fewer */
+    double waves = ceil(blocks / v->occupancy), stages = ceil((double)v->stage_count / splits);
+    double storing = area / (v->manner->splits > 1 ? 4 : 10);
+    double joining = v->manner->splits > 1 ? 3000 + splits * area / 16 : 0;
+    double cycles = joining + fmax(blocks * (stages * busy + storing),
+                                   waves * (stages * latency + storing + 1500));
     double computing = 1.0294 * cycles / fi__sustained_cycles(card);
-    return fmax(fi__launch_microseconds(card) + computing,
-                fi__streaming_microseconds(card, fi__streamed_bytes(conv)));
+    /* The last term orders those that wait for memory. */
+    double microseconds =
+        fmax(fi__launch_microseconds(card) + computing,
+             fi__streaming_microseconds(card, fi__streamed_bytes(conv)) + 0.01 * computing);
+    bool repeats_another = splits < v->manner->splits ||
+                           (v->manner->is_persistent && !v->manner->uses_tma && waves == 1);
+    return repeats_another ? 2.5 * microseconds : microseconds;
 }
 
 /* ---- The variants ---- */
 
-#define FI__MMA_NAMES(name)                                                                        \
-    { name, name ".split2", name ".split4", name ".split8", name ".sum16" }
+#define FI__MMA_MANNER(...) {__VA_ARGS__},
+#define FI__MMA_NAMES(form)                                                                        \
+    { FI__MMA_MANNERS(FI__MMA_MANNER, form) }
 
 /* clang-format off */
 static const fi__mma_form fi__mma_forms[] = {
@@ -35079,39 +36985,55 @@ static const fi__mma_form fi__fma_forms[] = {
     {FI__MMA_NAMES("fma.64x32"),           false,  64,  32, 2, 2, 4, 3, 4, 8}};
 /* clang-format on */
 
-/* wgmma has halos and splits too, whose guesses were fitted to timings. These must not take their
-   trials. */
-static double fi__toll_beside_wgmma(const fi__lowering *l, const fi__mma_variant *v) {
-    bool has_wgmma = l->card->features & FI__HAS_WGMMA && !l->job->options->portable &&
-                     v->arithmetic < FI__SPLIT_TF32;
-    return has_wgmma && (v->form->has_halo || v->splits > 1) ? 2 : 1;
+/* wgmma has all that these have, and its guesses were fitted to more timings. They must not take
+   its trials. */
+static double fi__toll_beside_wgmma(const fi__lowering *l, const fi__planar_conv *conv,
+                                    const fi__mma_variant *v) {
+    bool has_wgmma = fi__usable_features(l) & FI__HAS_WGMMA && v->arithmetic < FI__SPLIT_TF32;
+    return has_wgmma && (v->form->has_halo || v->manner != v->form->manners || conv->is_batched)
+               ? 2
+               : 1;
+}
+
+/* TMA would round the operands of exact mode, and wgmma makes better use of it. */
+static bool fi__allows_manner(const fi__lowering *l, const fi__mma_variant *v) {
+    unsigned loads = fi__usable_features(l) & (FI__HAS_TMA | FI__HAS_WGMMA);
+    return v->manner->has_short_sums == (v->arithmetic == FI__SHORT_SUMS) &&
+           v->manner->splits <= v->form->most_splits &&
+           (!v->manner->uses_tma || (loads == FI__HAS_TMA && v->arithmetic == FI__ONE_MMA));
+}
+
+static void fi__propose_variant(fi__lowering *l, fi__choices *choices, const fi__planar_conv *conv,
+                                fi__mma_variant v) {
+    /* Plain numbers, so that hundreds of candidates make no formulas. */
+    const fi__planar_conv typical = fi__conv_at(conv, fi__guess),
+                          largest = fi__conv_at(conv, fi__most);
+    if (!fi__allows_manner(l, &v) || !fi__cut_mma_tiles(&largest, &v) ||
+        !fi__fit_mma_stages(l->card, &v) ||
+        (v.manner->splits > 1 && v.manner->splits * FI__FEWEST_STAGES_IN_A_SPLIT > v.stage_count))
+        return;
+    fi__cut_mma_tiles(&typical, &v);
+    double microseconds =
+        fi__toll_beside_wgmma(l, conv, &v) * fi__mma_microseconds(l, &typical, &v);
+    fi__propose(l, choices, v.manner->name, microseconds + fi__copying_microseconds(l, conv),
+                fi__build_mma, FI__COPY(l->job, &l->job->scratch, fi__mma_variant, &v, 1))
+        ->is_unfitted = v.manner->is_persistent || conv->is_batched;
 }
 
 static void fi__propose_forms(fi__lowering *l, fi__choices *choices, const fi__planar_conv *conv,
                               const fi__mma_form *forms, int count, fi__arithmetic arithmetic) {
-    const fi__planar_conv typical = fi__conv_at(conv, fi__guess);
-    const double copying = fi__copying_microseconds(l, conv);
-    for (const fi__mma_form *f = forms; f < forms + count; f++) {
-        fi__mma_variant v = FI__ZERO;
-        v.form = f;
-        v.arithmetic = arithmetic;
-        if (!fi__suits_groups(conv, f->columns) ||
-            (f->columns >= 2 * conv->outputs && f->columns > 32) || !fi__cut_mma_tiles(conv, &v) ||
-            !fi__fit_mma_stages(l->card, &v))
+    fi__mma_variant v = FI__ZERO;
+    v.arithmetic = arithmetic;
+    for (v.form = forms; v.form < forms + count; v.form++) {
+        int columns = v.form->columns;
+        if (!fi__suits_groups(conv, columns) || (columns >= 2 * conv->outputs && columns > 32))
             continue;
-        bool has_short_sums = arithmetic == FI__SHORT_SUMS;
-        int64_t most = has_short_sums
-                           ? 1
-                           : FI__MIN(v.stage_count / FI__FEWEST_STAGES_IN_A_SPLIT, f->most_splits);
-        for (int i = 0; (v.splits = 1 << i) <= FI__MAX(most, 1); i++) {
-            fi__mma_variant guessed = v;
-            fi__cut_mma_tiles(&typical, &guessed);
-            double microseconds =
-                fi__toll_beside_wgmma(l, &v) * fi__mma_microseconds(l, &typical, &guessed);
-            fi__propose(l, choices, f->names[has_short_sums ? FI__SPLIT_NAMES : i],
-                        microseconds + copying, fi__build_mma,
-                        FI__COPY(l->job, &l->job->scratch, fi__mma_variant, &v, 1));
-        }
+        /* Only a tile with a halo lies in one plane. */
+        if (conv->reads_planes && !v.form->has_halo) continue;
+        for (v.manner = v.form->manners; v.manner < v.form->manners + FI__MMA_MANNER_COUNT;
+             v.manner++)
+            if (v.manner->reads_planes == conv->reads_planes)
+                fi__propose_variant(l, choices, conv, v);
     }
 }
 
@@ -35137,6 +37059,18 @@ void fi__propose_mma(fi__lowering *l, const fi__group *group, fi__choices *choic
         fi__propose_forms(l, choices, &conv, fi__mma_forms, count, FI__SHORT_SUMS);
 }
 
+void fi__propose_planes_mma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    int first = choices->candidates.count;
+    fi__planar_conv conv;
+    if (fi__rank(group->anchor) != 5 || !fi__suits_tensor_cores(l, group->anchor) ||
+        !fi__as_planar_conv(l, group->anchor, &conv) ||
+        !fi__can_read_planes(&conv, FI__VECTOR_BYTES))
+        return;
+    conv = fi__reading_planes(l->g, group->anchor, &conv);
+    fi__propose_forms(l, choices, &conv, fi__mma_forms, FI__COUNT(fi__mma_forms), FI__ONE_MMA);
+    fi__leave_planes_to_tuner(choices, first);
+}
+
 void fi__propose_fma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     fi__value anchor = group->anchor;
     fi_type type = fi__matrix_type(l, anchor);
@@ -35145,6 +37079,103 @@ void fi__propose_fma(fi__lowering *l, const fi__group *group, fi__choices *choic
         !fi__suits_tensor_cores(l, anchor) && fi__as_planar_conv(l, anchor, &conv))
         fi__propose_forms(l, choices, &conv, fi__fma_forms, FI__COUNT(fi__fma_forms),
                           FI__PLAIN_ARITHMETIC);
+}
+#line 1 "src/tactics/moments.c"
+/* The moments of a convolution's result, for an image norm. Each warp can leave the sums and the
+   summed squares of its pixels, a *part*, and a run is then as many parts as hold its length. */
+
+
+enum { FI__MOMENT_REGISTERS = 16 };
+
+static int64_t fi__pixels_in_run(const fi__group *group) {
+    return fi__pin(fi__dim(fi__run_offsets(&group->moments->sums), 3));
+}
+
+bool fi__can_find_moments(const fi__group *group, const fi__planar_conv *conv, const fi__tile *tile,
+                          fi__size pixel_tiles) {
+    fi__size in_image = fi__span(&group->anchor->shape, 2, fi__rank(group->anchor));
+    return !conv->is_padded && !fi__has_byte_operands(group->anchor) &&
+           fi__spare_registers(tile) >= FI__MOMENT_REGISTERS && tile->warp_columns % 32 == 0 &&
+           conv->outputs % tile->columns == 0 &&
+           fi__surely_equal(fi__size_times(pixel_tiles, tile->rows), conv->pixels) &&
+           fi__surely_multiple(in_image, fi__fixed(tile->rows)) &&
+           fi__pixels_in_run(group) % tile->warp_rows == 0;
+}
+
+/* Rounded as the norm will read it, so that a flat image has no offset from its mean. */
+fi__expr fi__measured_element(fi__lowering *l, fi__program *p, const fi__group *group,
+                              const fi__coordinates *place) {
+    fi__value x = group->moments->image;
+    fi_type stored = fi__destination(l, x)->type;
+    return fi__compute(p, FI__CAST, stored, fi__evaluate(p, x, place, NULL), NULL, NULL);
+}
+
+/* [images, channels, runs, parts of a run]; the squares follow each part's sums. */
+fi__memref fi__moment_parts(fi__lowering *l, const fi__group *group, int part_pixels) {
+    const fi__size *dims = fi__run_offsets(&group->moments->sums)->shape.dims;
+    fi__size part = fi__size_times(dims[1], 2);
+    fi__size run = fi__size_times(part, fi__pixels_in_run(group) / part_pixels);
+    const fi__size strides[] = {fi__size_mul(run, dims[2]), fi__fixed(1), run, part};
+    fi__size count = fi__size_mul(dims[0], strides[0]);
+    fi__memref parts = fi__scratch_memref(l, group->anchor, fi__in_bytes(count, FI_F32));
+    parts.type = FI_F32;
+    parts.inner = 1;
+    parts.owns_padding = false;
+    parts.reach = fi__actual(count);
+    memcpy(parts.strides, strides, sizeof strides);
+    return parts;
+}
+
+static fi__expr fi__with_floats(fi__program *p, fi__op op, fi__expr a, fi__expr b) {
+    return fi__compute(p, op, FI_F32, a, b, NULL);
+}
+
+/* Measures a part's sum and squares from `first` and not from 0, as its run is. Rounding must not
+   make the spread about its own mean negative. */
+static void fi__move_part(fi__lowering *l, fi__program *p, fi__expr first, int pixels,
+                          fi__expr *sum, fi__expr *squares) {
+    const fi__coordinates none = FI__ZERO;
+    fi__expr count = fi__evaluate(p, fi__scalar(l->g, FI_F32, pixels), &none, NULL);
+    fi__expr share = fi__evaluate(p, fi__scalar(l->g, FI_F32, 1.0 / pixels), &none, NULL);
+    fi__expr zero = fi__evaluate(p, fi__scalar(l->g, FI_F32, 0), &none, NULL);
+    fi__expr mean = fi__with_floats(p, FI__MUL, *sum, share);
+    fi__expr spread =
+        fi__with_floats(p, FI__SUB, *squares, fi__with_floats(p, FI__MUL, *sum, mean));
+    spread = fi__with_floats(p, FI__MAX, spread, zero);
+    fi__expr offset = fi__with_floats(p, FI__SUB, mean, first);
+    *sum = fi__with_floats(p, FI__MUL, offset, count);
+    *squares = fi__with_floats(p, FI__ADD, spread, fi__with_floats(p, FI__MUL, *sum, offset));
+}
+
+static void fi__add_up_parts(fi__lowering *l, const fi__group *group, const fi__memref *parts,
+                             int part_pixels) {
+    const fi__group *sums = &group->moments->sums;
+    const int64_t count = fi__pixels_in_run(group) / part_pixels;
+    const fi__shape steps = fi__fixed_shape(l->job, 1, &count);
+    fi__loop loop = fi__begin_loop(l, sums, 1, fi__lanes_for(FI_F32), &steps);
+    fi__program *p = loop.desc.program;
+    fi__expr first = fi__evaluate(p, fi__run_offsets(sums)->inputs[1], &loop.place, NULL);
+    fi__coordinates place = loop.place;
+    place.at[3] = loop.step;
+    fi__expr sum = fi__load(p, parts, &place, NULL);
+    place.at[1] = fi__offset_by(place.at[1], fi__dim(group->anchor, 1));
+    fi__expr squares = fi__load(p, parts, &place, NULL);
+    fi__move_part(l, p, first, part_pixels, &sum, &squares);
+    /* The anchor is the first of the two. */
+    fi__bind_anchor(p, sums->reductions.items[0],
+                    fi__total(p, FI__ADD, FI_F32, squares, FI__IN_LOOP, true));
+    fi__end_loop(l, sums, &loop, sum, "reduce");
+}
+
+void fi__lower_moments(fi__lowering *l, const fi__group *group, const fi__memref *parts,
+                       int part_pixels) {
+    fi__value x = group->moments->image;
+    if (!fi__last_launch(l)->boundary) fi__last_launch(l)->boundary = group->boundary;
+    fi__set_memref(&l->memrefs, x, fi__destination(l, x));
+    if (parts) fi__add_up_parts(l, group, parts, part_pixels);
+    else fi__lower_reduce(l, &group->moments->sums);
+    fi__table_remove(&l->memrefs.by_value, x->key);
+    fi__last_launch(l)->boundary = group->moments->sums.boundary;
 }
 #line 1 "src/tactics/order.c"
 /* A merge sort that drops whatever falls behind the ranks that are wanted: one launch sorts tiles,
@@ -35388,8 +37419,14 @@ static bool fi__fit_packed_tile(const fi__card *card, const fi__packed_variant *
     return t->stages >= FI__FEWEST_PACKED_STAGES && code_bytes >= FI__VECTOR_BYTES;
 }
 
+/* Of a convolution, its pixels. */
+static fi__size fi__packed_rows(fi__value anchor) {
+    if (anchor->primitive == FI__MATMUL) return fi__dim(anchor, 1);
+    return fi__size_mul(fi__dim(anchor, 0), fi__span(&anchor->shape, 2, fi__rank(anchor)));
+}
+
 static fi__size fi__row_tiles(fi__value anchor, const fi__packed_tile *t) {
-    return fi__size_ceil_over(fi__dim(anchor, 1), t->variant->rows);
+    return fi__size_ceil_over(fi__packed_rows(anchor), t->variant->rows);
 }
 
 static int64_t fi__packed_slices(const fi__packed_tile *t) {
@@ -35403,14 +37440,31 @@ static int fi__packed_fetch_ahead(const fi__program *p, const fi__packed_variant
     return FI__MAX(FI__MIN(FI__MIN(fitting, most), v->rows / 4), 1);
 }
 
+static fi__kernel_desc fi__begin_packed_matmul(fi__lowering *l, const fi__group *group,
+                                               const fi__decoder *decoder, const char *name,
+                                               int lanes) {
+    fi__kernel_desc d = fi__begin_product(l, group, name, lanes, NULL);
+    int64_t size = (int64_t)fi_type_size(decoder->type);
+    int64_t left_bytes = fi__round_up(decoder->depth * size, FI__VECTOR_BYTES);
+    fi__value padded = fi__pad_to(l->g, group->anchor->inputs[0], 2, fi__fixed(left_bytes / size));
+    fi__memref left = fi__dense_operand(l, padded, decoder->type, &d.program->origin);
+    fi__pass_pointer(&d, "left", &left);
+    fi__pass_fixed(&d, "left_bytes", left_bytes);
+    return d;
+}
+
 static void fi__build_packed(fi__lowering *l, const fi__group *group,
                              const fi__candidate *candidate) {
     const fi__packed_variant *v = (const fi__packed_variant *)candidate->variant;
     fi__value anchor = group->anchor;
     fi__packed_tile t;
     fi__as_decoder(l, anchor, &t.decoder);
+    fi__scale_last(&t.decoder);
     fi__fit_packed_tile(l->card, v, &t);
-    fi__kernel_desc d = fi__begin_product(l, group, "packed_product", v->lanes, NULL);
+    bool is_conv = anchor->primitive == FI__CONV;
+    fi__kernel_desc d = (is_conv ? fi__begin_packed_windows : fi__begin_packed_matmul)(
+        l, group, &t.decoder, "packed_product", v->lanes);
+    fi__set_macro(&d, "HAS_WINDOWS", is_conv);
     fi__pass_packed_weight(l, &d, &t.decoder);
     fi__set_macro(&d, "WGMMA_ROWS", v->uses_wgmma ? v->rows : 0);
     fi__set(&d, "ROWS", v->rows);
@@ -35421,16 +37475,10 @@ static void fi__build_packed(fi__lowering *l, const fi__group *group,
     fi__set(&d, "FETCH_AHEAD", fi__packed_fetch_ahead(d.program, v));
     fi__set(&d, "OCCUPANCY", t.occupancy);
 
-    int64_t size = (int64_t)fi_type_size(t.decoder.type);
-    int64_t left_bytes = fi__round_up(t.decoder.depth * size, FI__VECTOR_BYTES);
-    fi__value padded = fi__pad_to(l->g, anchor->inputs[0], 2, fi__fixed(left_bytes / size));
-    fi__memref left = fi__dense_operand(l, padded, t.decoder.type, &d.program->origin);
-    fi__pass_pointer(&d, "left", &left);
-    fi__pass_fixed(&d, "left_bytes", left_bytes);
     fi__pass_fixed(&d, "stage_count", t.stage_count);
     fi__size row_tiles = fi__row_tiles(anchor, &t);
     fi__pass_tile_order(&d, fi__fixed(t.decoder.outputs * t.decoder.row_bytes),
-                        fi__size_times(fi__dim(anchor, 1), left_bytes), row_tiles,
+                        fi__in_bytes(fi__count(anchor->inputs[0]), t.decoder.type), row_tiles,
                         fi__packed_slices(&t), fi__fixed(0));
 
     fi__launch *launch =
@@ -35455,7 +37503,7 @@ static double fi__packed_stage_cycles(const fi__card *card, const fi__packed_til
 
 static double fi__packed_microseconds(const fi__card *card, fi__value anchor,
                                       const fi__packed_tile *t) {
-    double rows = (double)fi__guess(fi__dim(anchor, 1)), stages = (double)t->stage_count;
+    double rows = (double)fi__guess(fi__packed_rows(anchor)), stages = (double)t->stage_count;
     double tiles = ceil(rows / t->variant->rows) * (double)fi__packed_slices(t);
     double each = ceil(tiles / card->multiprocessors), busy = fi__packed_stage_cycles(card, t);
     /* A lone warp on a scheduler cannot hide its own waits. */
@@ -35463,11 +37511,26 @@ static double fi__packed_microseconds(const fi__card *card, fi__value anchor,
     double storing = t->variant->rows * t->outputs / 8.0;
     double cycles = fmax(each * (stages * busy + storing),
                          ceil(each / t->occupancy) * (stages * (busy + waiting) + storing + 1500));
-    double bytes =
-        fi__packed_bytes(&t->decoder) + rows * (double)fi_type_size(t->decoder.type) *
-                                            (double)(t->decoder.depth + t->decoder.outputs);
+    double elements =
+        (double)(fi__guess(fi__count(anchor->inputs[0])) + fi__guess(fi__count(anchor)));
+    double bytes = fi__packed_bytes(&t->decoder) + elements * (double)fi_type_size(t->decoder.type);
     return fmax(fi__launch_microseconds(card) + cycles / fi__sustained_cycles(card),
                 fi__streaming_microseconds(card, bytes) + 0.01 * cycles / card->cycles);
+}
+
+/* Beside so many sums, mma.sync has them only for the shortest way to decode and few windows, and
+ * none for Turing's copies. */
+static bool fi__leaves_registers(const fi__card *card, fi__value anchor, const fi__decoder *decoder,
+                                 const fi__packed_variant *v) {
+    if (v->uses_wgmma || v->rows * v->lanes <= 256) return true;
+    return fi__decodes_in_pairs(decoder) && card->features & FI__HAS_MMA &&
+           (anchor->primitive != FI__CONV || v->warps > 4);
+}
+
+/* Convolutions have not been timed in this kernel, so only the tuner's clock should choose it over
+   wgmma, whose guesses were fitted to timings. */
+static double fi__toll_on_windows(const fi__lowering *l, fi__value anchor) {
+    return anchor->primitive == FI__CONV && l->card->features & FI__HAS_WGMMA ? 1.6 : 1;
 }
 
 static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choices *choices,
@@ -35490,15 +37553,19 @@ static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choi
         {"packed.wgmma.64x64.split2", true, 64, 4, 2, 2, 2}};
     fi__value anchor = group->anchor;
     fi__packed_tile t;
-    if (!fi__as_decoder(l, anchor, &t.decoder) || fi__most(fi__dim(anchor, 1)) >= 1 << 30) return;
+    if (!fi__as_decoder(l, anchor, &t.decoder) || fi__most(fi__packed_rows(anchor)) >= 1 << 30 ||
+        (anchor->primitive == FI__CONV && !fi__has_packed_windows(l, anchor)))
+        return;
+    fi__scale_last(&t.decoder);
     /* wgmma would truncate a left operand of float32. */
     bool allows_tf32 = !uses_wgmma && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
-    if (!fi__is_half(t.decoder.type) && !allows_tf32) return;
+    if ((!fi__is_half(t.decoder.type) && !allows_tf32) || !fi__has_mma_for(l->card, t.decoder.type))
+        return;
     for (const fi__packed_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
-        /* Beside so many sums, mma.sync leaves registers only for the shortest way to decode. */
-        if (!uses_wgmma && v->rows * v->lanes > 256 && !fi__decodes_in_pairs(&t.decoder)) continue;
+        if (!fi__leaves_registers(l->card, anchor, &t.decoder, v)) continue;
         if (v->uses_wgmma != uses_wgmma || !fi__fit_packed_tile(l->card, v, &t)) continue;
-        fi__propose(l, choices, v->name, fi__packed_microseconds(l->card, anchor, &t),
+        fi__propose(l, choices, v->name,
+                    fi__toll_on_windows(l, anchor) * fi__packed_microseconds(l->card, anchor, &t),
                     fi__build_packed, v)
             ->decodes_weight = true;
     }
@@ -35523,11 +37590,11 @@ enum {
 /* Scales of 8-bit codes are too small for float16. */
 bool fi__decodes_in_pairs(const fi__decoder *d) {
     return d->type == FI_F16 && d->zero_type == FI_U8 && !d->has_codebook &&
-           (d->packed->type == FI_F16 || d->bits < 8);
+           (d->packed->type == FI_F16 || d->bits < 8 || d->scales_last);
 }
 
 static void fi__find_zero_points(fi__decoder *d) {
-    fi__value zeros = d->packed->inputs[FI__PACKED_ZEROS];
+    fi__value zeros = d->zeros;
     fi__number number;
     d->has_zero_points = !fi__is_uniform(zeros, &number);
     if (!d->has_zero_points) {
@@ -35540,8 +37607,10 @@ static void fi__find_zero_points(fi__decoder *d) {
 
 bool fi__as_decoder(const fi__lowering *l, fi__value anchor, fi__decoder *d) {
     memset(d, 0, sizeof *d);
-    d->packed = fi__packed_weight(anchor);
-    if (!d->packed || !fi__applies_weight(anchor)) return false;
+    bool is_conv = anchor->primitive == FI__CONV;
+    d->packed = is_conv ? fi__packed_by_output(l->g, anchor) : fi__packed_weight(anchor);
+    if (!d->packed || (!is_conv && !fi__applies_weight(anchor))) return false;
+    d->zeros = fi__unsigned_part(l->g, d->packed, FI__PACKED_ZEROS);
     d->type = fi__matrix_type(l, anchor);
     d->bits = (int)d->packed->as.packing.bits;
     d->has_codebook = d->packed->input_count > FI__PACKED_CODEBOOK;
@@ -35580,21 +37649,34 @@ static void fi__pass_part(fi__kernel_desc *desc, const char *name, const fi__mem
     fi__pass_pointer(desc, name, part);
 }
 
+/* What pads a row may be anything, since the left operand is zero there. */
+static fi__memref fi__rows_of_codes(fi__lowering *l, const fi__decoder *d,
+                                    const fi__origin **origin) {
+    fi__value codes = d->packed->inputs[FI__PACKED_CODES];
+    const fi__memref *stored = fi__memref_of(&l->memrefs, codes);
+    if (stored && fi__surely_is(stored->strides[0], d->row_bytes) &&
+        fi__surely_is(stored->strides[1], 1) && fi__is_vector_aligned(stored->offset, FI_U8))
+        return *stored;
+    return fi__dense_operand(l, fi__pad_to(l->g, codes, 1, fi__fixed(d->row_bytes)), codes->type,
+                             origin);
+}
+
 void fi__pass_packed_weight(fi__lowering *l, fi__kernel_desc *desc, const fi__decoder *d) {
     const fi__value *parts = d->packed->inputs;
     const fi__origin **origin = &desc->program->origin;
     *origin = fi__join_origins(l->job, *origin, d->packed->origin);
-    fi__value rows = fi__pad_to(l->g, parts[FI__PACKED_CODES], 1, fi__fixed(d->row_bytes));
-    fi__memref codes = fi__dense_operand(l, rows, FI_U8, origin);
+    fi__memref codes = fi__rows_of_codes(l, d, origin);
     fi__memref scales = fi__in_runs(l, parts[FI__PACKED_SCALES], d->scale_type);
     fi__memref zero_points = scales, codebook = scales;
-    if (d->has_zero_points) zero_points = fi__in_runs(l, parts[FI__PACKED_ZEROS], d->zero_type);
+    if (d->has_zero_points) zero_points = fi__in_runs(l, d->zeros, d->zero_type);
     if (d->has_codebook)
         codebook = fi__dense_operand(l, parts[FI__PACKED_CODEBOOK], FI_F32, origin);
     fi__set_type(desc, "Scale", d->scale_type);
     fi__set_type(desc, "ZeroPoint", d->zero_type);
     fi__set(desc, "BITS", d->bits);
     fi__set(desc, "BLOCK", d->block);
+    fi__set(desc, "IS_SIGNED", fi__has_signed_codes(d->packed));
+    fi__set(desc, "SCALES_LAST", d->scales_last);
     fi__set(desc, "HAS_CODEBOOK", d->has_codebook);
     fi__set(desc, "HAS_ZERO_POINTS", d->has_zero_points);
     fi__set(desc, "ZERO_POINT", d->zero_point);
@@ -35604,6 +37686,79 @@ void fi__pass_packed_weight(fi__lowering *l, fi__kernel_desc *desc, const fi__de
     fi__pass_part(desc, "codebook", &codebook);
     fi__pass_fixed(desc, "code_bytes", d->row_bytes);
     fi__pass_fixed(desc, "blocks", fi__ceil_div(d->depth, d->block));
+}
+#line 1 "src/tactics/packed_windows.c"
+/* A convolution as a product by a packed weight: the host's side of
+   src/kernels/packed_windows.cuh. */
+
+
+bool fi__has_packed_windows(const fi__lowering *l, fi__value anchor) {
+    fi__planar_conv conv;
+    if (!fi__as_planar_conv(l, anchor, &conv)) return false;
+    /* The kernel counts 2^32 vectors, and the input may lie in a far wider concatenation. */
+    return conv.groups == 1 && !conv.is_padded && !conv.is_volume &&
+           conv.all_taps <= FI__MOST_PACKED_TAPS && fi__most(fi__count(conv.x)) <= INT32_MAX / 4;
+}
+
+static fi__kernel_desc fi__begin_windows(fi__lowering *l, const fi__group *group,
+                                         const fi__planar_conv *conv, const char *name, int lanes) {
+    fi__value anchor = group->anchor;
+    fi__kernel_desc d = fi__plain_desc(l, name, lanes, NULL);
+    fi__program *p = d.program;
+    d.skeleton = FI__EPILOGUE_SKELETON;
+    fi__set_type(&d, "Element", conv->type);
+    fi__pass_int(&d, "rows", conv->pixels);
+    fi__pass_fixed(&d, "outputs", conv->outputs);
+    fi__walk pixels = {anchor->shape, fi__rank(anchor) - 1, 1, false};
+    fi__walk outputs = {fi__fixed_shape(l->job, 1, &conv->outputs), 0, p->lanes, true};
+    pixels.shape.dims[1] = fi__fixed(1);
+    fi__index vector =
+        fi__counter(p, "at.vector", fi__walk_length(&outputs), FI__BEFORE_ANCHOR, false);
+    fi__coordinates place =
+        fi__walk_to(p, &pixels, fi__counter(p, "at.x", conv->pixels, FI__BEFORE_ANCHOR, false));
+    place.at[1] = fi__walk_to(p, &outputs, vector).at[0];
+    p->is_wanted = fi__named_value(p, "at.is_wanted", FI_BOOL, FI__BEFORE_ANCHOR, false);
+    fi__bind_anchor(p, anchor,
+                    fi__named_value(p, "total[l]", anchor->type, FI__AFTER_ANCHOR, true));
+    fi__store_group(l, p, group, &anchor->shape, &place, NULL);
+    return d;
+}
+
+static void fi__pass_window(fi__kernel_desc *d, const fi__planar_conv *conv) {
+    static const char *const names[][2] = {
+        {"width", "height"},      {"by_width", "by_height"}, {"input_width", "input_height"},
+        {"stride_x", "stride_y"}, {"pad_x", "pad_y"},        {"dilation_x", "dilation_y"}};
+    for (int i = 0; i < 2; i++) {
+        fi__pass_int(d, names[0][i], conv->result[i]);
+        fi__pass_divisor(d, names[1][i], conv->result[i]);
+        fi__pass_int(d, names[2][i], conv->input[i]);
+        fi__pass_fixed(d, names[3][i], conv->stride[i]);
+        fi__pass_int(d, names[4][i], conv->pad[i]);
+        fi__pass_fixed(d, names[5][i], conv->dilation[i]);
+    }
+    fi__set(d, "TAPS", conv->all_taps);
+    fi__set(d, "TAPS_X", conv->taps[0]);
+}
+
+fi__kernel_desc fi__begin_packed_windows(fi__lowering *l, const fi__group *group,
+                                         const fi__decoder *decoder, const char *name, int lanes) {
+    static const char *const strides[] = {"pixel_vectors", "row_vectors", "image_vectors"};
+    fi__planar_conv conv;
+    fi__as_planar_conv(l, group->anchor, &conv);
+    fi__planar_input input = fi__planar_input_of(l, &conv);
+    fi__kernel_desc d = fi__begin_windows(l, group, &conv, name, lanes);
+    int64_t tap_bytes = decoder->depth / conv.all_taps * (int64_t)fi_type_size(conv.type);
+    fi__size tap_vectors = fi__fixed(fi__ceil_div(tap_bytes, FI__VECTOR_BYTES));
+    d.program->origin = fi__join_origins(l->job, d.program->origin, input.memref.views);
+    fi__pass_window(&d, &conv);
+    fi__pass_pointer(&d, "left", &input.memref);
+    for (int i = 0; i < FI__COUNT(strides); i++)
+        fi__pass_long(&d, strides[i], fi__size_over(input.stride_bytes[i], FI__VECTOR_BYTES));
+    fi__pass_fixed(&d, "channel_bytes", conv.channel_bytes);
+    fi__pass_int(&d, "tap_vectors", tap_vectors);
+    fi__pass_divisor(&d, "by_tap_vectors", tap_vectors);
+    fi__set(&d, "HAS_SHORT_VECTORS", conv.channel_bytes % FI__VECTOR_BYTES != 0);
+    return d;
 }
 #line 1 "src/tactics/plain_weights.c"
 /* One form of a weight that serves every shape, and the gather of a tied embedding. */
@@ -35639,23 +37794,45 @@ static fi__memref fi__new_plain_memref(fi__job *job, fi__value matrix, fi_type t
     return memref;
 }
 
-void fi__store_tables(fi__lowering *l) {
-    const fi__schedule *s = l->schedule;
-    for (int id = 0; id < s->node_count; id++) {
-        fi__value gather = s->graph->nodes.items[id];
-        if (!s->uses[id] || gather->primitive != FI__GATHER) continue;
-        fi__value table = fi__view_base(gather->inputs[0]);
-        if (table->primitive != FI__CONSTANT || fi__rank(table) != 2 ||
-            fi__table_get(&l->memrefs.by_value, table->key))
-            continue;
-        fi_type type = s->placements[table->id].type;
-        fi__blob contents = fi__memref_of(&l->memrefs, table)->buffer->contents;
-        int inner = fi__copied_axis(l, gather, table);
-        fi__memref stored = fi__new_plain_memref(l->job, table, type, inner, 1 - inner);
-        if (type == table->type && inner == 1) stored.buffer->contents = contents;
-        else fi__fill(l, &stored);
-        fi__set_memref(&l->memrefs, table, &stored);
+static void fi__store_table(fi__lowering *l, fi__value gather) {
+    fi__value table = fi__view_base(gather->inputs[0]);
+    if (table->primitive != FI__CONSTANT || fi__rank(table) != 2 ||
+        fi__table_get(&l->memrefs.by_value, table->key))
+        return;
+    fi_type type = l->schedule->placements[table->id].type;
+    fi__blob contents = fi__memref_of(&l->memrefs, table)->buffer->contents;
+    int inner = fi__copied_axis(l, gather, table);
+    fi__memref stored = fi__new_plain_memref(l->job, table, type, inner, 1 - inner);
+    if (type == table->type && inner == 1) stored.buffer->contents = contents;
+    else fi__fill(l, &stored);
+    fi__set_memref(&l->memrefs, table, &stored);
+}
+
+/* Packed bytes lie where a product of bytes would have them, which another plan may be. */
+static void fi__store_byte_codes(fi__lowering *l, fi__value anchor) {
+    fi__value packed = fi__packed_by_output(l->g, anchor), conv = fi__if_conv(anchor);
+    fi__value codes = packed ? packed->inputs[FI__PACKED_CODES] : NULL;
+    if (!codes || packed->as.packing.bits != 8 || fi__table_get(&l->memrefs.by_value, codes->key))
+        return;
+    fi__value matrix = fi__from_weight_rows(l->g, conv, codes);
+    if (conv) {
+        fi__size taps = fi__span(&matrix->shape, 2, fi__rank(matrix));
+        matrix = fi__filter_as_matrix(l->g, matrix, fi__size_div(fi__dim(codes, 1), taps));
     }
+    fi__memref plain = fi__plain_weight(l, matrix, codes->type);
+    plain.value = codes;
+    plain.strides[0] = plain.strides[2];
+    plain.owns_padding = false;
+    fi__set_memref(&l->memrefs, codes, &plain);
+}
+
+void fi__store_shared_weights(fi__lowering *l) {
+    const fi__schedule *s = l->schedule;
+    for (int id = 0; id < s->node_count; id++)
+        if (s->uses[id] && s->graph->nodes.items[id]->primitive == FI__GATHER)
+            fi__store_table(l, s->graph->nodes.items[id]);
+    FI__EACH (fi__group, group, s->groups)
+        if (group->anchor) fi__store_byte_codes(l, group->anchor);
 }
 
 fi__value fi__filter_as_matrix(fi__graph *g, fi__value filter, fi__size channels) {
@@ -35677,6 +37854,11 @@ static bool fi__is_plain(const fi__memref *alias, fi__value matrix) {
            fi__is_vector_aligned(alias->offset, alias->type);
 }
 
+static bool fi__is_packed(fi__value matrix) {
+    while (fi__has_trait(matrix, FI__INDEXES) && !matrix->is_stored) matrix = matrix->inputs[0];
+    return matrix->primitive == FI__PACKED;
+}
+
 static void fi__decode_for_run(fi__lowering *l, const fi__memref *memref) {
     memref->buffer->storage = FI__IN_ARENA;
     fi__copy_into(l, memref->value, memref);
@@ -35689,7 +37871,7 @@ fi__memref fi__plain_weight(fi__lowering *l, fi__value matrix, fi_type type) {
         fi__is_plain(&memref, matrix))
         return memref;
     memref = fi__new_plain_memref(l->job, matrix, type, 1, 2);
-    if (fi__transposed_packed(matrix)) fi__decode_for_run(l, &memref);
+    if (fi__is_packed(matrix)) fi__decode_for_run(l, &memref);
     else fi__fill(l, &memref);
     return memref;
 }
@@ -35791,7 +37973,7 @@ static fi__value fi__recurrent_codes(fi__graph *g, fi__value weights) {
     fi__value packed = operand ? fi__transposed_packed(operand) : NULL;
     return packed && packed->as.packing.bits == 8 && packed->input_count == FI__PACKED_CODEBOOK &&
                    fi__is_unit(packed->inputs[FI__PACKED_SCALES], 1) &&
-                   packed->inputs[FI__PACKED_ZEROS]->type == FI_U8
+                   fi__is_byte_integer(packed->inputs[FI__PACKED_ZEROS]->type)
                ? packed
                : NULL;
 }
@@ -35800,7 +37982,8 @@ static void fi__pass_decoding(fi__lowering *l, fi__kernel_desc *d, fi__value pac
     const fi__origin **origin = &d->program->origin;
     *origin = fi__join_origins(l->job, *origin, packed->origin);
     fi__memref scales = fi__dense_operand(l, packed->inputs[FI__PACKED_SCALES], FI_F32, origin);
-    fi__memref zeros = fi__dense_operand(l, packed->inputs[FI__PACKED_ZEROS], FI_U8, origin);
+    fi__memref zeros =
+        fi__dense_operand(l, fi__unsigned_part(l->g, packed, FI__PACKED_ZEROS), FI_U8, origin);
     fi__pass_pointer(d, "scales", &scales);
     fi__pass_pointer(d, "zero_points", &zeros);
 }
@@ -35812,7 +37995,9 @@ void fi__lower_recurrence(fi__lowering *l, const fi__group *group) {
     int64_t units = fi__pin(fi__dim(node, 3)), width = fi__pin(fi__dim(node->inputs[0], 3));
     int64_t threads = fi__round_up(width, 32);
     fi__value weights = node->inputs[1], packed = fi__recurrent_codes(l->g, weights);
-    if (packed) weights = fi__reshape(l->g, packed->inputs[FI__PACKED_CODES], &weights->shape);
+    if (packed)
+        weights =
+            fi__reshape(l->g, fi__unsigned_part(l->g, packed, FI__PACKED_CODES), &weights->shape);
     fi_type weight_type = packed ? FI_U8 : fi__matrix_type(l, node);
     fi__kernel_desc d = fi__plain_desc(l, "recurrence", fi__lanes_for(weight_type), node->origin);
     fi__program *p = d.program;
@@ -36571,27 +38756,6 @@ static fi__value fi__reshape_filter(fi__graph *g, fi__value filter, int rank, co
     return fi__reshape(g, filter, &shape);
 }
 
-/* [batch and planes, groups and taps in depth and channels, height, width] */
-static void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
-    const fi__conv_rule *rule = &anchor->as.conv;
-    const fi__conv_rule in_depth = {
-        {rule->pad[0]}, {rule->stride[0], 1}, {rule->dilation[0], 1}, 1, false};
-    const fi__size *x = conv->x->shape.dims, *filter = conv->filter->shape.dims;
-    fi__size planes = fi__dim(anchor, 2), area = fi__size_mul(x[3], x[4]);
-    fi__size flat[] = {x[0], x[1], x[2], area}, extents[] = {planes, area};
-    fi__size taps[] = {filter[2], fi__fixed(1)};
-    fi__size split[] = {x[0], fi__fixed(rule->groups), filter[1], planes, area, filter[2]};
-    fi__size images[] = {fi__size_mul(x[0], planes), fi__size_mul(x[1], filter[2]), x[3], x[4]};
-    fi__size stacked[] = {filter[0], fi__size_mul(filter[2], filter[1]), filter[3], filter[4]};
-    int order[] = {0, 3, 1, 5, 2, 4};
-
-    fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
-                                    taps, fi__scalar(g, conv->x->type, 0));
-    conv->x =
-        fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, windows, 6, split), order), 4, images);
-    conv->filter = fi__reshape_to(g, fi__swap_axes(g, conv->filter, 1, 2), 4, stacked);
-}
-
 /* Joins neighbouring groups until they fill whole steps and tiles, with zeros between them. */
 static void fi__widen_groups(fi__graph *g, fi__planar_conv *conv) {
     fi__shape shape = conv->filter->shape;
@@ -36628,11 +38792,18 @@ bool fi__suits_tensor_cores(const fi__lowering *l, fi__value anchor) {
            !fi__is_exact_float(l, anchor);
 }
 
+static bool fi__is_batched_matmul(fi__value anchor) {
+    return anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
+}
+
 static bool fi__suits_tiles(fi__value anchor, const fi__conv_rule *rule) {
     bool is_depthwise = rule->groups > 1 && fi__is_unit(anchor->inputs[1], 1);
-    bool is_batched = anchor->primitive == FI__MATMUL && !fi__is_unit(anchor, 0);
-    return !anchor->is_weight && !rule->transposed && !is_depthwise && !is_batched &&
-           rule->groups <= FI__MOST_GROUPS && fi__is_fixed(fi__count(anchor->inputs[1]));
+    bool is_batched = fi__is_batched_matmul(anchor);
+    const fi__shape *filter = &anchor->inputs[1]->shape;
+    /* A left operand that is a weight would be held once for each image. */
+    return !anchor->is_weight && !rule->transposed && !is_depthwise &&
+           !(is_batched && anchor->inputs[0]->is_weight) && rule->groups <= FI__MOST_GROUPS &&
+           fi__is_fixed(fi__span(filter, is_batched, filter->rank));
 }
 
 /* The kernels count pixels, tiles and depth in 32 bits. */
@@ -36654,12 +38825,17 @@ bool fi__as_planar_conv(const fi__lowering *l, fi__value anchor, fi__planar_conv
     const fi__conv_rule *rule = is_conv ? &anchor->as.conv : &pointwise;
     if (!fi__suits_tiles(anchor, rule)) return false;
     conv->x = is_conv ? anchor->inputs[0] : fi__swap_axes(l->g, anchor->inputs[0], 1, 2);
-    conv->filter = is_conv ? anchor->inputs[1] : fi__swap_axes(l->g, anchor->inputs[1], 0, 2);
+    conv->is_batched = fi__is_batched_matmul(anchor);
+    conv->filter =
+        conv->is_batched ? fi__fixed_slice(l->g, anchor->inputs[1], 0, 0, 1) : anchor->inputs[1];
+    if (!is_conv) conv->filter = fi__swap_axes(l->g, conv->filter, 0, 2);
     conv->groups = rule->groups;
     conv->type = fi__matrix_type(l, anchor);
     conv->filter_type = fi__right_type(l, anchor);
     conv->is_volume = fi__rank(anchor) == 5;
     conv->is_padded = fi__filter_mask(anchor) != NULL;
+    conv->reads_planes = conv->finds_moments = false;
+    conv->plane_bytes = 0;
     if (conv->is_volume) fi__stack_planes(l->g, anchor, conv);
     fi__widen_groups(l->g, conv);
     fi__value x = conv->x, filter = conv->filter;
@@ -36704,15 +38880,21 @@ static bool fi__is_channels_aligned(const fi__memref *memref, fi__value x) {
     return fi__is_vector_aligned(memref->offset, memref->type);
 }
 
+/* Where it lies, or else a copy. */
+static fi__memref fi__with_aligned_channels(fi__lowering *l, fi__value x, fi_type type) {
+    fi__memref alias;
+    bool suits = fi__find_alias(&l->memrefs, x, &alias) && alias.type == type &&
+                 fi__is_channels_aligned(&alias, x);
+    return suits ? alias : fi__materialize(l, x, type, 1);
+}
+
 fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *conv) {
     fi__value x = conv->x;
     fi__planar_input input = FI__ZERO;
-    if (!fi__find_alias(&l->memrefs, x, &input.memref) || input.memref.type != conv->type ||
-        !fi__is_channels_aligned(&input.memref, x))
-        input.memref = fi__materialize(l, x, conv->type, 1);
+    input.memref = fi__with_aligned_channels(l, x, conv->type);
     /* An axis of size 1 has no stride of its own, but TMA wants a sensible one. */
     int axes[] = {fi__rank(x) - 1, fi__rank(x) - 2, 0};
-    fi__size sizes[] = {conv->input[0], conv->input[1], conv->batch};
+    fi__size sizes[] = {conv->input[0], conv->input[1], fi__dim(x, 0)};
     fi__size dense = fi__fixed(fi__round_up(conv->groups * conv->channel_bytes, FI__VECTOR_BYTES));
     for (int i = 0; i < 3; i++) {
         input.stride_bytes[i] = fi__surely_is(sizes[i], 1)
@@ -36731,14 +38913,18 @@ fi__planar_input fi__planar_input_of(fi__lowering *l, const fi__planar_conv *con
 double fi__copying_microseconds(const fi__lowering *l, const fi__planar_conv *conv) {
     double filter_bytes = (double)fi__guess(fi__bytes(conv->filter)),
            input_bytes = (double)fi__guess(fi__bytes(conv->x));
+    if (conv->is_batched) filter_bytes *= (double)fi__guess(conv->batch);
     return (conv->filter->is_weight ? 0 : fi__streaming_microseconds(l->card, 4 * filter_bytes)) +
-           (conv->is_volume ? fi__streaming_microseconds(l->card, input_bytes) : 0);
+           (conv->is_volume && !conv->reads_planes
+                ? fi__streaming_microseconds(l->card, input_bytes)
+                : 0);
 }
 
 int fi__spare_registers(const fi__tile *tile) {
     /* The warps on each quarter of a multiprocessor share 512 registers for each lane. */
     int warps = (int)fi__ceil_div(tile->threads / 32 * (int64_t)tile->occupancy, 4);
-    return FI__MIN(512 / warps / 8 * 8, 248) - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
+    int registers = tile->registers ? tile->registers : FI__MIN(512 / warps / 8 * 8, 248);
+    return registers - tile->sum_registers - FI__REGISTERS_BESIDE_SUMS;
 }
 
 /* Those that functions such as erf need, and rounding to levels, as the compiler interleaves their
@@ -36758,6 +38944,7 @@ static int fi__library_registers(const fi__program *p) {
 static int fi__tile_lanes(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                           const fi__tile *tile) {
     const fi__memref *result = fi__destination(l, group->stores.items[0]);
+    if (conv->finds_moments) return 8; /* as many as threads share a column */
     bool is_ragged = group->anchor->primitive == FI__MATMUL &&
                      conv->outputs % FI__CHANNEL_ALIGNMENT && !result->owns_padding;
     if (is_ragged && tile->warp_columns >= 32) return 1;
@@ -36817,6 +39004,19 @@ fi__kernel_desc fi__begin_product(fi__lowering *l, const fi__group *group, const
     return d;
 }
 
+/* How many turns the epilogue's loads are ahead, and how many of those start before the main loop.
+ */
+static void fi__set_fetches(fi__kernel_desc *desc, const fi__tile *tile) {
+    const fi__program *p = desc->program;
+    int pixels = tile->warp_rows / 8, turns = pixels * tile->warp_columns / (4 * p->lanes);
+    int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
+    int spare = fi__spare_registers(tile) - fi__library_registers(p);
+    int ahead = FI__MIN(FI__MAX((spare + tile->loop_registers) * pixels / registers, 1), turns);
+    int early = FI__MIN(FI__MAX(spare * pixels / registers, 0), ahead);
+    fi__set(desc, "FETCH_AHEAD", ahead);
+    fi__set(desc, "FETCH_EARLY", tile->loop_registers ? early : ahead);
+}
+
 fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi__planar_conv *conv,
                                const fi__tile *tile, const char *name) {
     fi__value anchor = group->anchor;
@@ -36830,7 +39030,8 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
         fi__counter(p, "at.vector", fi__walk_length(&channels), FI__BEFORE_ANCHOR, false);
     fi__coordinates place = FI__ZERO;
     bool is_conv = anchor->primitive == FI__CONV;
-    if (is_conv) place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
+    if (is_conv || conv->is_batched)
+        place.at[0] = fi__counter(p, "at.n", conv->batch, FI__BEFORE_ANCHOR, false);
     if (conv->is_volume) place.at[0] = fi__divide(p, place.at[0], fi__dim(anchor, 2), &place.at[2]);
     place.at[2 + conv->is_volume] =
         fi__counter(p, "at.y", conv->result[1], FI__BEFORE_ANCHOR, false);
@@ -36842,16 +39043,10 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     fi__bind_anchor(p, anchor,
                     conv->is_padded ? fi__recompute_if_nan(&desc, anchor, &place, sum) : sum);
     fi__store_group(l, p, group, &anchor->shape, &place, NULL);
+    if (conv->finds_moments) desc.operand = fi__measured_element(l, p, group, &place);
+    fi__set_macro(&desc, "FINDS_MOMENTS", conv->finds_moments);
 
-    int pixels = tile->warp_rows / 8;
-    int registers = FI__MAX(fi__fetched_registers(p, pixels), 1);
-    int ahead =
-        FI__MAX((fi__spare_registers(tile) - fi__library_registers(p)) * pixels / registers, 1);
-    fi__set(&desc, "FETCH_AHEAD", FI__MIN(ahead, pixels * tile->warp_columns / (4 * p->lanes)));
-    /* Turing's copies wait in registers, which leaves none for a quantized layer's scales. */
-    fi__set(&desc, "FETCHES_LATE",
-            !(l->card->features & FI__HAS_MMA) && fi__has_byte_operands(anchor) &&
-                fi__spare_registers(tile) < registers);
+    fi__set_fetches(&desc, tile);
     fi__set(&desc, "FILLS_SLICES", conv->outputs % tile->columns == 0);
     fi__set(&desc, "IS_PADDED", conv->is_padded);
     fi__set(&desc, "HAS_GROUPS", conv->groups > 1);
@@ -36862,7 +39057,17 @@ fi__kernel_desc fi__begin_tile(fi__lowering *l, const fi__group *group, const fi
     return desc;
 }
 
+/* One that is only repeated is copied once at most. */
+static fi__memref fi__batch_of_filters(fi__lowering *l, fi__value matrices, fi_type type) {
+    if (matrices->primitive != FI__VIEW || matrices->as.view.step[0])
+        return fi__with_aligned_channels(l, matrices, type);
+    fi__memref first = fi__plain_weight(l, fi__fixed_slice(l->g, matrices, 0, 0, 1), type);
+    first.strides[0] = fi__fixed(0);
+    return first;
+}
+
 fi__memref fi__plain_filter(fi__lowering *l, fi__value anchor, const fi__planar_conv *conv) {
+    if (conv->is_batched) return fi__batch_of_filters(l, anchor->inputs[1], conv->filter_type);
     fi__size channels = fi__fixed(conv->tap_bytes / (int64_t)fi_type_size(conv->type));
     fi__value matrix = anchor->primitive == FI__CONV
                            ? fi__filter_as_matrix(l->g, conv->filter, channels)
@@ -36914,8 +39119,152 @@ void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv
         fi__pass_fixed(desc, names[2][i], conv->stride[i]);
         fi__pass_int(desc, names[3][i], conv->pad[i]);
     }
+    fi__pass_int(desc, "first_pixel_tile",
+                 fi__size_times(fi__size_plus(pixel_tiles, -1), l->sweeps_backwards));
     fi__pass_tile_order(desc, fi__count(conv->filter), fi__count(conv->x), pixel_tiles, slices,
                         keeps_filter);
+}
+#line 1 "src/tactics/tile_maps.c"
+/* How TMA sees the operands of a convolution. */
+
+
+/* The last window's corner, from the input's last pixel. */
+static fi__size fi__last_corner(const fi__planar_conv *conv, int i) {
+    fi__size last_start = fi__size_times(fi__size_plus(conv->result[i], -1), conv->stride[i]);
+    return fi__size_sub(fi__size_sub(last_start, conv->pad[i]), fi__size_plus(conv->input[i], -1));
+}
+
+bool fi__can_gather_taps(const fi__planar_conv *conv) {
+    for (int i = 0; i < 2; i++) {
+        fi__size last = fi__last_corner(conv, i);
+        if (conv->stride[i] > 8 || (conv->taps[i] - 1) * conv->dilation[i] >= 256 ||
+            fi__most(conv->pad[i]) > 128 || fi__least(last) < -128 || fi__most(last) >= 128)
+            return false;
+    }
+    return true;
+}
+
+/* Channels, width, height and batch. */
+static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__planar_input *input,
+                                    const fi__tile_box *stage) {
+    fi__tensor_map whole = FI__ZERO, *map = &whole;
+    map->rank = 4;
+    map->type = conv->type;
+    map->gathers_taps = !stage->has_halo;
+    map->sizes[0] =
+        conv->reads_planes ? fi__dim(conv->x, 1) : fi__fixed(conv->groups * conv->channels);
+    map->sizes[3] = fi__dim(conv->x, 0);
+    map->box[0] = (uint32_t)((size_t)stage->row_bytes / fi_type_size(conv->type));
+    map->box[3] = map->steps[0] = map->steps[3] = 1;
+    for (int i = 0; i < 3; i++) map->strides[i] = input->stride_bytes[i];
+    for (int i = 0; i < 2; i++) {
+        map->sizes[1 + i] = conv->input[i];
+        map->box[1 + i] = (uint32_t)stage->pixels[stage->has_halo ? i : 0];
+        map->steps[1 + i] = (uint32_t)conv->stride[i];
+        map->first_corner[i] = fi__size_times(conv->pad[i], -1);
+        map->last_corner[i] = fi__last_corner(conv, i);
+    }
+    return whole;
+}
+
+/* Channels; then the outputs as three axes, whose order deals them to the columns; and taps. One
+   copy so brings a whole stage. Each takes about 0.1 us to issue, however small it is. */
+static fi__tensor_map fi__map_filter(const fi__planar_conv *conv, const fi__memref *filter,
+                                     const fi__tile_box *stage) {
+    const int64_t size = (int64_t)fi_type_size(conv->type), lanes = stage->lanes;
+    const int64_t run = lanes > 2 ? 4 * lanes : 1, dealt = lanes > 2 ? lanes / 2 : 1;
+    const int64_t sizes[] = {conv->tap_bytes / size, run / dealt, dealt,
+                             fi__ceil_div(conv->outputs, run), conv->all_taps};
+    const int64_t box[] = {stage->row_bytes / size, run / dealt, dealt, stage->columns / run,
+                           stage->taps};
+    const fi__size pitch = fi__filter_pitch(filter);
+    const fi__size strides[] = {fi__size_times(pitch, dealt), pitch, fi__size_times(pitch, run),
+                                conv->all_taps > 1 ? fi__fixed(conv->tap_bytes) : pitch};
+    fi__tensor_map map = FI__ZERO;
+    map.type = conv->type;
+    map.rank = FI__COUNT(sizes);
+    for (int i = 0; i < map.rank; i++) {
+        map.sizes[i] = fi__fixed(sizes[i]);
+        map.box[i] = (uint32_t)box[i];
+        map.steps[i] = 1;
+        if (i) map.strides[i - 1] = strides[i - 1];
+    }
+    return map;
+}
+
+void fi__pass_tile_maps(fi__kernel_desc *desc, const fi__planar_input *input,
+                        const fi__memref *filter) {
+    fi__pass_tensor_map(desc, "input", &input->memref);
+    fi__pass_tensor_map(desc, "filter_map", filter);
+}
+
+void fi__add_tile_maps(fi__lowering *l, fi__launch *launch, const fi__planar_conv *conv,
+                       const fi__planar_input *input, const fi__memref *filter,
+                       const fi__tile_box *stage) {
+    FI__PUSH(l->job, launch->maps, fi__map_input(conv, input, stage));
+    FI__PUSH(l->job, launch->maps, fi__map_filter(conv, filter, stage));
+}
+#line 1 "src/tactics/volumes.c"
+/* Convolutions of volumes, for kernels that know two dimensions: see kernels/conv_planes.cuh. */
+
+
+#include <math.h>
+
+void fi__stack_planes(fi__graph *g, fi__value anchor, fi__planar_conv *conv) {
+    const fi__conv_rule *rule = &anchor->as.conv;
+    const fi__conv_rule in_depth = {
+        {rule->pad[0]}, {rule->stride[0], 1}, {rule->dilation[0], 1}, 1, false};
+    const fi__size *x = conv->x->shape.dims, *filter = conv->filter->shape.dims;
+    fi__size planes = fi__dim(anchor, 2), area = fi__size_mul(x[3], x[4]);
+    fi__size flat[] = {x[0], x[1], x[2], area}, extents[] = {planes, area};
+    fi__size taps[] = {filter[2], fi__fixed(1)};
+    fi__size split[] = {x[0], fi__fixed(rule->groups), filter[1], planes, area, filter[2]};
+    fi__size images[] = {fi__size_mul(x[0], planes), fi__size_mul(x[1], filter[2]), x[3], x[4]};
+    fi__size stacked[] = {filter[0], fi__size_mul(filter[2], filter[1]), filter[3], filter[4]};
+    int order[] = {0, 3, 1, 5, 2, 4};
+
+    fi__value windows = fi__windows(g, fi__reshape_to(g, conv->x, 4, flat), &in_depth, extents,
+                                    taps, fi__scalar(g, conv->x->type, 0));
+    conv->x =
+        fi__reshape_to(g, fi__transpose(g, fi__reshape_to(g, windows, 6, split), order), 4, images);
+    conv->filter = fi__reshape_to(g, fi__swap_axes(g, conv->filter, 1, 2), 4, stacked);
+    double reach = (double)fi__most(planes) * (double)rule->stride[0] +
+                   (double)fi__most(filter[2]) * (double)rule->dilation[0] +
+                   (double)fi__most(x[0]) * (double)fi__most(x[2]) + (double)fi__most(rule->pad[0]);
+    if (rule->groups == 1 && fi__pin(filter[2]) > 1 && reach < 1 << 30)
+        conv->plane_bytes = fi__pin(fi__in_bytes(filter[1], conv->type));
+}
+
+fi__planar_conv fi__reading_planes(fi__graph *g, fi__value anchor, const fi__planar_conv *stacked) {
+    fi__planar_conv conv = *stacked;
+    if (!conv.plane_bytes) return conv;
+    const fi__size *x = anchor->inputs[0]->shape.dims;
+    fi__size images[] = {fi__size_mul(x[0], x[2]), x[1], x[3], x[4]};
+    conv.x = fi__reshape_to(g, fi__swap_axes(g, anchor->inputs[0], 1, 2), 4, images);
+    conv.reads_planes = true;
+    return conv;
+}
+
+void fi__leave_planes_to_tuner(fi__choices *choices, int first) {
+    fi__candidate *candidates = choices->candidates.items;
+    double best = INFINITY;
+    for (int i = 0; i < first; i++) best = fmin(best, candidates[i].microseconds);
+    for (int i = first; i < choices->candidates.count; i++) candidates[i].microseconds += best;
+}
+
+void fi__pass_planes(fi__kernel_desc *desc, fi__value anchor, const fi__planar_conv *conv) {
+    const fi__conv_rule *rule = &anchor->as.conv;
+    fi__set_macro(desc, "READS_PLANES", conv->reads_planes);
+    if (!conv->reads_planes) return;
+    fi__pass_int(desc, "planes", fi__dim(anchor, 2));
+    fi__pass_divisor(desc, "by_planes", fi__dim(anchor, 2));
+    fi__pass_int(desc, "input_planes", fi__dim(anchor->inputs[0], 2));
+    fi__pass_int(desc, "input_images", fi__dim(conv->x, 0));
+    fi__pass_fixed(desc, "plane_bytes", conv->plane_bytes);
+    fi__pass_divisor(desc, "by_plane_bytes", fi__fixed(conv->plane_bytes));
+    fi__pass_fixed(desc, "stride_z", rule->stride[0]);
+    fi__pass_fixed(desc, "dilation_z", rule->dilation[0]);
+    fi__pass_int(desc, "pad_z", rule->pad[0]);
 }
 #line 1 "src/tactics/wgmma.c"
 /* Implicit GEMM on TMA and wgmma, with split-K and multicast in thread block clusters: the host's
@@ -36932,15 +39281,18 @@ void fi__pass_tile(fi__lowering *l, fi__kernel_desc *desc, const fi__planar_conv
 
 enum {
     FI__RESERVED_BYTES = 2048, /* to align the stages, and for their barriers */
-    FI__MOST_UNROLLED_PRODUCTS = 100,
-    FI__LARGEST_BOX = 256
+    FI__MOST_UNROLLED_PRODUCTS = 100
 };
 
 typedef struct fi__wgmma_form {
     bool has_halo;
     int groups, blocks, columns, occupancy, row_bytes;
+    /* 0, or the teams of `groups` warpgroups that take the loaders' registers. Two play ping-pong.
+     */
+    int teams;
     int multicast, split_k; /* a cluster's blocks share one load of the filter, or split K */
-    char name[48];          /* such as "wgmma.halo.128x64x128.g2.o1" */
+    bool finds_moments, reads_planes;
+    char name[72]; /* such as "wgmma.halo.128x64x128.g2.o1" */
 } fi__wgmma_form;
 
 /* The stages of pixels and of the filter, each in a ring. */
@@ -36951,7 +39303,7 @@ typedef struct fi__rings {
 /* All that the grid and the rings depend on. It is the arguments of a fi__size_function. */
 typedef struct fi__wgmma_demand {
     int64_t tiles; /* the one that may vary; those of a cluster count as one */
-    int64_t slices, cluster;
+    int64_t slices, cluster, is_persistent;
     int64_t resident_blocks;           /* that the GPU holds at once */
     int64_t pixel_loads, filter_loads; /* of one block, for one tile */
     fi__rings staying, turning;        /* as the filter does; zeros where there is no room */
@@ -36978,26 +39330,24 @@ static int fi__wgmma_rows(const fi__wgmma_form *f) { return 64 * f->groups * f->
 static int fi__cluster_size(const fi__wgmma_form *f) { return f->multicast * f->split_k; }
 
 static fi__tile fi__wgmma_tile(const fi__wgmma_form *f) {
-    int rows = fi__wgmma_rows(f), threads = 128 * f->groups + 64, sums = f->blocks * f->columns / 2;
-    fi__tile tile = {rows, f->columns, 16 * f->blocks, f->columns, threads, f->occupancy, sums};
+    int consumers = f->groups * FI__MAX(f->teams, 1);
+    fi__tile tile = FI__ZERO;
+    tile.rows = fi__wgmma_rows(f), tile.warp_rows = 16 * f->blocks;
+    tile.columns = tile.warp_columns = f->columns;
+    tile.threads = 128 * consumers + (f->teams ? 128 : 64), tile.occupancy = f->occupancy;
+    tile.sum_registers = f->blocks * f->columns / 2;
+    if (f->teams) tile.registers = consumers == 2 ? 232 : 160;
     return tile;
 }
 
-/* The last window's corner, from the input's last pixel. */
-static fi__size fi__last_corner(const fi__planar_conv *conv, int i) {
-    fi__size last_start = fi__size_times(fi__size_plus(conv->result[i], -1), conv->stride[i]);
-    return fi__size_sub(fi__size_sub(last_start, conv->pad[i]), fi__size_plus(conv->input[i], -1));
+static fi__size fi__plane_area(const fi__planar_conv *conv) {
+    return fi__size_mul(conv->result[0], conv->result[1]);
 }
 
-/* Whether TMA's im2col mode can load the windows. */
-static bool fi__can_gather_taps(const fi__planar_conv *conv) {
-    for (int i = 0; i < 2; i++) {
-        fi__size last = fi__last_corner(conv, i);
-        if (conv->stride[i] > 8 || (conv->taps[i] - 1) * conv->dilation[i] >= 256 ||
-            fi__most(conv->pad[i]) > 128 || fi__least(last) < -128 || fi__most(last) >= 128)
-            return false;
-    }
-    return true;
+/* A tile then lies in one plane, so small planes are better stacked. */
+static bool fi__wgmma_can_read_planes(const fi__planar_conv *conv, const fi__wgmma_form *f) {
+    return fi__can_read_planes(conv, f->row_bytes) &&
+           (f->has_halo || fi__is_longer(fi__plane_area(conv), fi__wgmma_rows(f) - 1));
 }
 
 /* Cuts the result into tiles. False if TMA cannot load their halos, or they are too many. */
@@ -37015,6 +39365,10 @@ static bool fi__cut_tiles(const fi__planar_conv *conv, const fi__wgmma_form *f,
         if (f->has_halo && (conv->stride[i] > 1 || v->box[i] > FI__LARGEST_BOX)) return false;
     }
     v->pixel_tiles = f->has_halo ? halos : fi__size_ceil_over(conv->pixels, fi__wgmma_rows(f));
+    if (!f->has_halo && conv->reads_planes) {
+        v->tiles_along[0] = fi__size_ceil_over(fi__plane_area(conv), fi__wgmma_rows(f));
+        v->pixel_tiles = fi__size_mul(conv->batch, v->tiles_along[0]);
+    }
     v->pixel_clusters = fi__size_ceil_over(v->pixel_tiles, f->multicast);
     v->tiles = fi__size_times(v->pixel_clusters, fi__ceil_div(conv->outputs, f->columns));
     return fi__most(v->tiles) * fi__cluster_size(f) < (1 << 30);
@@ -37084,9 +39438,9 @@ static fi__rings fi__turning_rings(const fi__wgmma_variant *v, int64_t room, int
 
 /* ---- The grid, which each run works out for its own number of tiles ---- */
 
-/* A cluster takes one tile, so that any number of tiles is open to it. */
 static int64_t fi__full_grid(const fi__wgmma_demand *d) {
-    return d->cluster > 1 ? d->tiles * d->cluster : FI__MIN(d->tiles, d->resident_blocks);
+    int64_t resident_clusters = d->resident_blocks / d->cluster;
+    return (d->is_persistent ? FI__MIN(d->tiles, resident_clusters) : d->tiles) * d->cluster;
 }
 
 /* A block can keep its filter if all of its tiles have the same slice. That is free unless the
@@ -37147,6 +39501,8 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
     d->tiles = fi__guess(v->tiles);
     d->slices = fi__ceil_div(conv->outputs, f->columns);
     d->cluster = fi__cluster_size(f);
+    /* Where several blocks fit a multiprocessor, fewer clusters may be resident than would seem. */
+    d->is_persistent = d->cluster == 1 || f->teams;
     d->resident_blocks = (int64_t)card->multiprocessors * f->occupancy;
     d->filter_loads = own_chunks * tap_groups;
     d->pixel_loads = f->has_halo ? own_chunks : d->filter_loads;
@@ -37158,51 +39514,6 @@ static bool fi__plan_stages(const fi__card *card, const fi__planar_conv *conv,
 }
 
 /* ---- The launch ---- */
-
-/* Channels, width, height and batch. */
-static fi__tensor_map fi__map_input(const fi__planar_conv *conv, const fi__planar_input *input,
-                                    const fi__wgmma_variant *v) {
-    const fi__wgmma_form *f = v->form;
-    fi__tensor_map whole = FI__ZERO, *map = &whole;
-    map->rank = 4;
-    map->type = conv->type;
-    map->gathers_taps = !f->has_halo;
-    map->sizes[0] = fi__fixed(conv->groups * conv->channels);
-    map->sizes[3] = conv->batch;
-    map->box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
-    map->box[3] = map->steps[0] = map->steps[3] = 1;
-    for (int i = 0; i < 3; i++) map->strides[i] = input->stride_bytes[i];
-    for (int i = 0; i < 2; i++) {
-        map->sizes[1 + i] = conv->input[i];
-        map->box[1 + i] = (uint32_t)(f->has_halo ? v->box[i] : fi__wgmma_rows(f));
-        map->steps[1 + i] = (uint32_t)conv->stride[i];
-        map->first_corner[i] = fi__size_times(conv->pad[i], -1);
-        map->last_corner[i] = fi__last_corner(conv, i);
-    }
-    return whole;
-}
-
-/* The depth, and then the outputs as four axes, whose order deals them to the columns. */
-static fi__tensor_map fi__map_filter(const fi__planar_conv *conv, const fi__memref *filter,
-                                     const fi__wgmma_form *f, int64_t lanes) {
-    const bool deals = lanes > 2;
-    const int64_t run = deals ? 4 * lanes : 1, rows_apart[] = {1, lanes, 2, run};
-    const int64_t depth = conv->all_taps * conv->tap_bytes / (int64_t)fi_type_size(conv->type);
-    const int64_t sizes[] = {depth, deals ? 2 : 1, deals ? 4 : 1, deals ? lanes / 2 : 1,
-                             fi__ceil_div(conv->outputs, run)};
-    fi__tensor_map map = FI__ZERO;
-    map.type = conv->type;
-    map.rank = FI__COUNT(sizes);
-    for (int i = 0; i < map.rank; i++) {
-        map.sizes[i] = fi__fixed(sizes[i]);
-        map.box[i] = (uint32_t)sizes[i];
-        map.steps[i] = 1;
-        if (i) map.strides[i - 1] = fi__size_times(fi__filter_pitch(filter), rows_apart[i - 1]);
-    }
-    map.box[0] = (uint32_t)((size_t)f->row_bytes / fi_type_size(conv->type));
-    map.box[4] = (uint32_t)(f->columns / run);
-    return map;
-}
 
 /* Returns the bytes that they take. */
 static fi__size fi__pass_rings(fi__kernel_desc *d, const fi__wgmma_variant *v) {
@@ -37223,6 +39534,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__planar_conv conv;
     fi__wgmma_variant fitted = FI__ZERO, *v = &fitted;
     fi__as_planar_conv(l, group->anchor, &conv);
+    if (f->reads_planes) conv = fi__reading_planes(l->g, group->anchor, &conv);
+    conv.finds_moments = f->finds_moments;
     fi__cut_tiles(&conv, f, v);
     fi__plan_stages(l->card, &conv, v);
     fi__tile tile = fi__wgmma_tile(f);
@@ -37237,6 +39550,8 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "SPLITS", f->split_k);
     fi__set(&d, "HALO", f->has_halo);
     fi__set(&d, "IS_LINE", f->has_halo && v->is_line);
+    fi__set(&d, "REALLOCATES", f->teams > 0);
+    fi__set(&d, "TEAMS", FI__MAX(f->teams, 1));
     fi__set(&d, "GROUPS", f->groups);
     fi__set(&d, "BLOCKS", f->blocks);
     fi__set(&d, "ROW_BYTES", f->row_bytes);
@@ -37245,8 +39560,13 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     fi__set(&d, "DILATION_X", conv.dilation[0]);
     fi__set(&d, "DILATION_Y", conv.dilation[1]);
     fi__memref filter = fi__plain_filter(l, group->anchor, &conv);
-    fi__pass_tensor_map(&d, "input", &input.memref);
-    fi__pass_tensor_map(&d, "filter_map", &filter);
+    fi__pass_tile_maps(&d, &input, &filter);
+    fi__pass_planes(&d, group->anchor, &conv);
+    fi__memref parts = FI__ZERO;
+    if (f->finds_moments) {
+        parts = fi__moment_parts(l, group, tile.warp_rows);
+        fi__pass_output(&d, "moments", &parts);
+    }
     fi__pass_fixed(&d, "chunks", v->chunks);
     fi__size data_bytes = fi__pass_rings(&d, v);
     fi__size filter_stays = fi__grid_figure_of(v, FI__FILTER_STAYS, 0, 1);
@@ -37272,9 +39592,12 @@ static void fi__build_wgmma(fi__lowering *l, const fi__group *group,
     launch->threads[0] = fi__fixed(tile.threads);
     launch->cluster = fi__cluster_size(f);
     fi__spread_blocks(l, launch, fi__size_plus(data_bytes, FI__RESERVED_BYTES));
-    FI__PUSH(l->job, launch->maps, fi__map_input(&conv, &input, v));
-    FI__PUSH(l->job, launch->maps, fi__map_filter(&conv, &filter, f, d.program->lanes));
+    const fi__tile_box stage = {f->has_halo,  {f->has_halo ? v->box[0] : tile.rows, v->box[1]},
+                                f->row_bytes, v->stage_taps,
+                                f->columns,   d.program->lanes};
+    fi__add_tile_maps(l, launch, &conv, &input, &filter, &stage);
     launch->origin = fi__join_origins(l->job, launch->origin, input.memref.views);
+    if (f->finds_moments) fi__lower_moments(l, group, &parts, tile.warp_rows);
 }
 
 /* ---- The cost model ---- */
@@ -37313,7 +39636,9 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
     double loading = FI__MAX(mean_tiles * (pixel_bytes + filter_bytes / f->multicast) / 59,
                              tiles * (pixel_bytes + filter_bytes) / 65);
     double busy = FI__MAX(tiles * (multiplying + (pixel_bytes + filter_bytes) / 575), loading);
-    double waiting = ceil(tiles / together) * (FI__MAX(multiplying, signalling) + storing);
+    double overlapped = f->teams == 2 ? FI__MIN(tiles, 2) : together;
+    double waiting = ceil(tiles / overlapped) * (FI__MAX(multiplying, signalling) + storing);
+    if (f->teams == 2) busy = FI__MAX(busy, tiles * signalling);
     double clock = fi__sustained_cycles(l->card),
            computing = FI__MAX(busy + storing, waiting) / clock;
     double launching = 1.2 * fi__launch_microseconds(l->card);
@@ -37321,31 +39646,38 @@ static double fi__wgmma_microseconds(const fi__lowering *l, const fi__planar_con
         1.2 * fi__streaming_microseconds(l->card, fi__streamed_bytes(conv)) - launching;
     double microseconds =
         launching + sqrt(computing * computing + streaming * streaming) + joining / clock;
-    return fi__is_one_wave(l->card, &v->demand, grid.blocks) ? microseconds : 1.5 * microseconds;
+    /* Teams take all the registers, so no other kernel can start beside a short one. */
+    bool is_short = mean_tiles < 0.7 * f->teams;
+    return fi__is_one_wave(l->card, &v->demand, grid.blocks) && !is_short ? microseconds
+                                                                          : 1.5 * microseconds;
 }
 
 /* ---- The variants ---- */
 
-/* Warpgroups, blocks of 64 pixels for each, and thread blocks on a multiprocessor. */
-static const int fi__wgmma_shapes[][3] = {{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 2, 2}, {1, 2, 3},
-                                          {2, 1, 1}, {2, 1, 2}, {2, 2, 1}, {2, 2, 2}};
+/* Warpgroups, blocks of 64 pixels for each, thread blocks on a multiprocessor, and teams. */
+static const int fi__wgmma_shapes[][4] = {{1, 1, 1, 0}, {1, 1, 2, 0}, {1, 1, 3, 0}, {1, 2, 2, 0},
+                                          {1, 2, 3, 0}, {2, 1, 1, 0}, {2, 1, 2, 0}, {2, 2, 1, 0},
+                                          {2, 2, 2, 0}, {2, 1, 1, 1}, {2, 2, 1, 1}, {3, 1, 1, 1},
+                                          {1, 1, 1, 2}, {1, 2, 1, 2}, {1, 4, 1, 2}};
 static const int fi__wgmma_widths[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
 /* Blocks that share a multicast, and blocks of a split-K. */
 static const int fi__wgmma_clusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {1, 4}, {1, 8}};
 
-/* Each with each kind of cluster. */
+/* Each with each kind of cluster, and last with none but with moments. */
 static fi__wgmma_form fi__wgmma_forms[FI__COUNT(fi__wgmma_shapes) * FI__COUNT(fi__wgmma_widths) *
-                                      2 * 3][FI__COUNT(fi__wgmma_clusters)];
+                                      2 * 3 * 2][FI__COUNT(fi__wgmma_clusters) + 1];
 static int fi__wgmma_form_count;
 
-static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
-    form.has_halo = has_halo;
+static void fi__list_wgmma_form(fi__wgmma_form form) {
     fi__tile tile = fi__wgmma_tile(&form);
     /* With a halo, pixels are found with fewer registers. */
-    if (fi__spare_registers(&tile) < (form.has_halo ? -8 : 0)) return;
-    size_t length = (size_t)snprintf(form.name, sizeof form.name, "wgmma.%s.%dx%dx%d.g%d.o%d",
-                                     form.has_halo ? "halo" : "im2col", tile.rows, form.columns,
-                                     form.row_bytes, form.groups, form.occupancy);
+    if (fi__spare_registers(&tile) < (form.has_halo && !form.teams ? -8 : 0)) return;
+    if (form.teams && (tile.sum_registers < 64 || form.row_bytes < 64)) return;
+    static const char *const schedules[] = {"", ".cooperative", ".pingpong"};
+    size_t length = (size_t)snprintf(
+        form.name, sizeof form.name, "%swgmma.%s.%dx%dx%d.g%d.o%d%s",
+        form.reads_planes ? "planes." : "", form.has_halo ? "halo" : "im2col", tile.rows,
+        form.columns, form.row_bytes, form.groups, form.occupancy, schedules[form.teams]);
     for (int i = 0; i < FI__COUNT(fi__wgmma_clusters); i++) {
         form.multicast = fi__wgmma_clusters[i][0], form.split_k = fi__wgmma_clusters[i][1];
         if (i)
@@ -37353,7 +39685,12 @@ static void fi__list_wgmma_form(fi__wgmma_form form, bool has_halo) {
                      form.split_k > 1 ? "split" : "share", fi__cluster_size(&form));
         fi__wgmma_forms[fi__wgmma_form_count][i] = form;
     }
-    fi__wgmma_form_count++;
+    fi__wgmma_form *forms = fi__wgmma_forms[fi__wgmma_form_count++];
+    form = *forms;
+    form.finds_moments = true;
+    snprintf(form.name, sizeof form.name, "wgmma.moments%s%.48s",
+             form.reads_planes ? ".planes" : "", strstr(forms->name, "wgmma") + strlen("wgmma"));
+    forms[FI__COUNT(fi__wgmma_clusters)] = form;
 }
 
 static void fi__list_wgmma_forms(void) {
@@ -37362,11 +39699,14 @@ static void fi__list_wgmma_forms(void) {
         form.groups = fi__wgmma_shapes[at][0];
         form.blocks = fi__wgmma_shapes[at][1];
         form.occupancy = fi__wgmma_shapes[at][2];
+        form.teams = fi__wgmma_shapes[at][3];
         for (int width = 0; width < FI__COUNT(fi__wgmma_widths); width++) {
             form.columns = fi__wgmma_widths[width];
-            for (form.row_bytes = 32; form.row_bytes <= 128; form.row_bytes *= 2) {
-                fi__list_wgmma_form(form, false);
-                fi__list_wgmma_form(form, true);
+            for (form.row_bytes = 32; form.row_bytes <= FI__LONGEST_TMA_ROW; form.row_bytes *= 2) {
+                for (int kind = 0; kind < 4; kind++) {
+                    form.has_halo = kind & 1, form.reads_planes = kind & 2;
+                    fi__list_wgmma_form(form);
+                }
             }
         }
     }
@@ -37375,6 +39715,8 @@ static void fi__list_wgmma_forms(void) {
 static bool fi__suits_wgmma(const fi__planar_conv *conv, const fi__wgmma_form *form) {
     int widest_row = conv->channel_bytes > 64 ? 128 : conv->channel_bytes > 32 ? 64 : 32;
     int narrowest_row = conv->channel_bytes % 128 == 64 ? 64 : widest_row;
+    if (conv->reads_planes && !fi__wgmma_can_read_planes(conv, form)) return false;
+    while (conv->reads_planes && conv->plane_bytes % narrowest_row) narrowest_row /= 2;
     bool is_odd_width = (form->columns & (form->columns - 1)) != 0;
     /* Those may leave a sixteenth unused. */
     bool has_width = is_odd_width
@@ -37394,28 +39736,81 @@ static bool fi__suits_clusters(const fi__planar_conv *conv, const fi__wgmma_form
            form->columns >= 32 && form->occupancy <= 2 && form->blocks * form->groups <= 2;
 }
 
-void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-    static fi__once once = FI__NOT_YET;
-    fi__planar_conv conv;
-    if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv))
-        return;
-    fi__call_once(&once, fi__list_wgmma_forms);
+/* How many of fi__wgmma_clusters suit it. Teams have no split-K. */
+static int fi__cluster_kinds(const fi__planar_conv *conv, const fi__wgmma_form *form) {
+    if (form->teams) return conv->channel_bytes * conv->all_taps >= 512 ? 2 : 1;
+    return fi__suits_clusters(conv, form) ? FI__COUNT(fi__wgmma_clusters) : 1;
+}
+
+/* The forms that read the input as `conv` has it. */
+static void fi__propose_wgmma_forms(fi__lowering *l, const fi__planar_conv *conv,
+                                    fi__choices *choices) {
     /* Plain numbers, so that hundreds of candidates make no formulas. */
-    const fi__planar_conv typical = fi__conv_at(&conv, fi__guess),
-                          largest = fi__conv_at(&conv, fi__most);
-    bool gathers_taps = fi__can_gather_taps(&conv);
-    double copying = fi__copying_microseconds(l, &conv);
+    const fi__planar_conv typical = fi__conv_at(conv, fi__guess),
+                          largest = fi__conv_at(conv, fi__most);
+    bool gathers_taps = fi__can_gather_taps(conv);
+    double copying = fi__copying_microseconds(l, conv);
     for (int i = 0; i < fi__wgmma_form_count; i++) {
         const fi__wgmma_form *plain = fi__wgmma_forms[i];
-        if (!(plain->has_halo || gathers_taps) || !fi__suits_wgmma(&conv, plain)) continue;
-        int count = fi__suits_clusters(&conv, plain) ? FI__COUNT(fi__wgmma_clusters) : 1;
+        if (plain->reads_planes != conv->reads_planes || !(plain->has_halo || gathers_taps) ||
+            !fi__suits_wgmma(conv, plain))
+            continue;
+        int count = fi__cluster_kinds(conv, plain);
         fi__wgmma_variant v;
         for (const fi__wgmma_form *form = plain; form < plain + count; form++)
             if (fi__cut_tiles(&largest, form, &v) && fi__cut_tiles(&typical, form, &v) &&
                 fi__plan_stages(l->card, &typical, &v))
                 fi__propose(l, choices, form->name,
                             fi__wgmma_microseconds(l, &typical, &v) + copying, fi__build_wgmma,
-                            form);
+                            form)
+                    ->is_unfitted = form->teams > 0;
+    }
+}
+
+static void fi__propose_wgmma_reading(fi__lowering *l, const fi__group *group, bool planes,
+                                      fi__choices *choices) {
+    static fi__once once = FI__NOT_YET;
+    fi__planar_conv conv;
+    if (!fi__suits_tensor_cores(l, group->anchor) || !fi__as_planar_conv(l, group->anchor, &conv) ||
+        conv.is_batched)
+        return;
+    fi__call_once(&once, fi__list_wgmma_forms);
+    if (planes) conv = fi__reading_planes(l->g, group->anchor, &conv);
+    if (conv.reads_planes == planes) fi__propose_wgmma_forms(l, &conv, choices);
+}
+
+void fi__propose_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    fi__propose_wgmma_reading(l, group, false, choices);
+}
+
+void fi__propose_planes_wgmma(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    int first = choices->candidates.count;
+    if (fi__rank(group->anchor) == 5) fi__propose_wgmma_reading(l, group, true, choices);
+    fi__leave_planes_to_tuner(choices, first);
+}
+
+/* Each form so far that suits has a twin. Their speed is not known, so they are guessed to be slow
+   enough that only the tuner takes one. */
+void fi__propose_wgmma_moments(fi__lowering *l, const fi__group *group, fi__choices *choices) {
+    fi__planar_conv stacked;
+    if (!group->moments || !fi__as_planar_conv(l, group->anchor, &stacked)) return;
+    const fi__planar_conv in_place = fi__reading_planes(l->g, group->anchor, &stacked);
+    for (int i = 0, count = choices->candidates.count; i < count; i++) {
+        const fi__candidate plain = choices->candidates.items[i];
+        const fi__wgmma_form *f = (const fi__wgmma_form *)plain.variant;
+        if (plain.build != fi__build_wgmma || fi__cluster_size(f) > 1 || plain.is_unfitted)
+            continue;
+        if (fi__wgmma_can_read_planes(&stacked, f) != f->reads_planes) continue;
+        const fi__planar_conv *conv = f->reads_planes ? &in_place : &stacked;
+        const fi__tile tile = fi__wgmma_tile(f);
+        fi__wgmma_variant v;
+        if (!fi__cut_tiles(conv, f, &v) || !fi__can_find_moments(group, conv, &tile, v.pixel_tiles))
+            continue;
+        const fi__wgmma_form *twin = f + FI__COUNT(fi__wgmma_clusters);
+        /* Reading planes has paid already. Smaller parts are more to add up. */
+        double toll = (f->reads_planes ? 1 : 1.5) + 0.1 / f->blocks;
+        fi__propose(l, choices, twin->name, toll * plain.microseconds, fi__build_wgmma, twin)
+            ->finds_moments = true;
     }
 }
 #line 1 "src/tactics/work.c"
@@ -37968,6 +40363,10 @@ typedef struct fi__problem {
     fi__key bucket;
     bool is_symbolic;                /* the plan is, though the layer's own sizes may be fixed */
     const fi__tuning_result *result; /* or NULL */
+    /* It is a product of few rows, or attention, in a loop's step. That starts early and finds its
+       operands in no cache, so a time taken alone misleads. And it runs so often that the cost
+       model's best is always worth compiling. */
+    bool is_step;
 } fi__problem;
 
 /* It has no result yet. */
@@ -38031,6 +40430,8 @@ FI__LIB fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planne
 /* What a candidate must be guessed to win by, over those that the layer has taken. */
 #define FI__TOLL_IF_COMPILED 1.03
 #define FI__TOLL_TO_COMPILE 1.15
+/* What one must win by in a step, if it slows the launches after it. */
+#define FI__TOLL_TO_DISTURB 1.5
 /* What a call of cuBLASLt takes on the host, beyond a launch of ours. A symbolic plan pays that for
    each new shape. */
 #define FI__BLAS_HOST_MICROSECONDS 9
@@ -38044,7 +40445,7 @@ FI__LIB fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planne
 typedef struct fi__estimate {
     const fi__candidate *candidate;
     double microseconds;
-    bool is_known, is_taken;
+    bool is_known, is_taken;       /* one that is taken pays no toll */
     const fi__known_tactic *timed; /* at the nearest size, or NULL */
 } fi__estimate;
 
@@ -38095,6 +40496,7 @@ static fi__estimates fi__estimate_candidates(fi__job *job, const fi__problem *pr
     fi__consider_known(&by_name, problem->known, problem->size);
     fi__consider_known(&by_name, &timed_here, problem->size);
     FI__EACH (fi__estimate, e, estimates) {
+        if (problem->is_step) e->timed = NULL, e->is_taken = true;
         e->microseconds = fi__corrected_microseconds(e, problem->size);
         if (problem->is_symbolic && e->candidate->tactic->uses_blas)
             e->microseconds += FI__BLAS_HOST_MICROSECONDS;
@@ -38117,10 +40519,19 @@ static fi__kernel_list fi__new_kernels(fi__lowering *l, const fi__planner *plann
     return kernels;
 }
 
+/* A tile leaves L1 small on each multiprocessor until that is next idle, which in a step may be
+   never. Products that stream their weights through L1 then take half as long again. */
+static bool fi__disturbs_step(fi__launches launches) {
+    FI__EACH (fi__launch, launch, launches)
+        if (launch->gemm || (launch->kernel && launch->kernel->prefers_shared_memory)) return true;
+    return false;
+}
+
 static fi__offer fi__make_offer(fi__lowering *l, const fi__planner *planner, const fi__group *group,
-                                const fi__estimate *e) {
+                                const fi__estimate *e, bool is_step) {
     fi__launches launches = fi__try_candidate(l, group, e->candidate);
     fi__offer offer = {e->candidate, e->microseconds, fi__new_kernels(l, planner, e, launches)};
+    if (is_step && fi__disturbs_step(launches)) offer.microseconds *= FI__TOLL_TO_DISTURB;
     if (e->is_taken) return offer;
     /* The kernels that fill weights are few and small, so they take no toll. */
     fi__split_off_setup(l->job, &launches);
@@ -38141,7 +40552,7 @@ fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, con
         if (!e->is_known && strangers++ >= FI__MOST_STRANGERS &&
             e->microseconds * FI__TOLL_TO_COMPILE >= offers.best.microseconds)
             continue;
-        fi__offer offer = fi__make_offer(l, planner, group, e);
+        fi__offer offer = fi__make_offer(l, planner, group, e, problem->is_step);
         if (offer.microseconds < offers.best.microseconds) offers.best = offer;
         if (offer.microseconds < offers.ready.microseconds && !offer.new_kernels.count)
             offers.ready = offer;
@@ -38202,15 +40613,18 @@ fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planner,
     fi__table gains = fi__gains_by_kernel(job, decisions);
     double gain = 0,
            total = fi__guessed_plan_microseconds(&planner->device.card, decisions, launches);
+    bool is_step = false;
     FI__EACH (fi__decision, decision, *decisions) {
-        if (!fi__repays_kernels(decision, &gains, least_for_each * total)) continue;
+        double price = decision->problem.is_step ? 0 : least_for_each * total;
+        if (!fi__repays_kernels(decision, &gains, price)) continue;
+        is_step |= decision->problem.is_step;
         gain += fi__gain_of(decision);
         FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
             FI__PUSH(job, kernels, *kernel);
     }
     if (!kernels.count) return none;
     bool may_wait = purpose >= FI__FOR_COVERAGE ||
-                    (gain > least_for_a_wait * total && !planner->is_prepared) ||
+                    ((is_step || gain > least_for_a_wait * total) && !planner->is_prepared) ||
                     fi__must_compile(job, planner, *launches);
     return may_wait && fi__can_compile(job, &planner->jit, &planner->device) ? kernels : none;
 }
@@ -38484,7 +40898,7 @@ fi__problem fi__problem_of(fi__job *job, fi__planner *planner, fi__key environme
     long size = lround(FI__STEPS_TO_DOUBLE * log2(1 + fi__multiply_adds(group->anchor, fi__guess)));
     fi__key bucket = fi__mix(fi__mix(choices->bucket, is_symbolic), job->options->no_tuning);
     fi__problem problem = {
-        choices, fi__known_tactics_of(job, planner, layer), size, bucket, is_symbolic, NULL};
+        choices, fi__known_tactics_of(job, planner, layer), size, bucket, is_symbolic, NULL, false};
     return problem;
 }
 
@@ -39171,6 +41585,7 @@ enum {
 };
 /* Candidates that the cost model puts this far behind its favourite are not timed. */
 #define FI__HOPELESS_RATIO 2.25
+#define FI__UNFITTED_RATIO 1.3
 #define FI__NEGLIGIBLE_SHARE 0.004
 /* Small and finite, read as any float type. */
 #define FI__SCRATCH_PATTERN 0x2e663c29u
@@ -39216,18 +41631,24 @@ fi__trial fi__make_trial(fi__job *job, const fi__candidate *candidate, fi__launc
     return trial;
 }
 
-/* Guesses are at their worst between one cost model and another, so each has a trial. */
+/* Guesses are at their worst between one cost model and another, so each has a trial. Unfitted
+   candidates have a few places of their own, and take none of the others'. */
 static bool fi__deserves_trial(const fi__tuning_task *task, const fi__candidate *candidate,
                                int places) {
     const fi__trials *kept = &task->trials;
     if (task->choices->is_forced || !kept->count) return true;
-    if (!places ||
-        candidate->microseconds >= FI__HOPELESS_RATIO * kept->items[0].candidate->microseconds)
-        return false;
-    FI__EACH (fi__trial, trial, *kept)
-        if (fi__equal_strings(trial->candidate->tactic->cost_model, candidate->tactic->cost_model))
-            return kept->count < places;
-    return true;
+    double ratio = candidate->microseconds / kept->items[0].candidate->microseconds;
+    if (!places || ratio >= FI__HOPELESS_RATIO) return false;
+    int taken = 0;
+    bool is_new_model = true;
+    FI__EACH (fi__trial, trial, *kept) {
+        if (trial->candidate->is_unfitted != candidate->is_unfitted) continue;
+        taken++;
+        is_new_model &=
+            !fi__equal_strings(trial->candidate->tactic->cost_model, candidate->tactic->cost_model);
+    }
+    if (candidate->is_unfitted) return taken < places / 3 && ratio < FI__UNFITTED_RATIO;
+    return is_new_model || taken < places;
 }
 
 int fi__symbolic_trials_to_share(int layers) { return FI__MAX(24, 60 - 2 * layers); }
@@ -39476,11 +41897,8 @@ static void fi__decide_anew(fi__tuner *t, fi__lowering *l, const fi__group *grou
     decision.anchor = group->anchor;
     decision.result_key = fi__mix(t->environment, problem->bucket);
     bool is_near = !t->overrules && fi__is_near_known(problem);
-    /* In a step, such a product starts early and finds its weight in no cache. Timing it alone
-       would favour the tactics that leave no room for its neighbours. */
-    bool misleads =
-        fi__runs_in_steps(t->schedule) && fi__has_few_rows(group->anchor) && !choices->is_forced;
-    if (!t->job->options->no_tuning && !misleads) fi__seek_result(t, l, group, is_near, &decision);
+    if (!t->job->options->no_tuning && !problem->is_step)
+        fi__seek_result(t, l, group, is_near, &decision);
     const fi__tuning_result *result = decision.problem.result;
     /* Once a model is prepared, even a winner must give way to what is ready. */
     if (t->is_symbolic || (problem->known->count && !t->may_tune) || (is_near && !result))
@@ -39499,6 +41917,8 @@ static void fi__choose_tactic(void *tuner, fi__lowering *l, const fi__group *gro
     if (fi__files_have_changed(t->job)) fi__keep_to_resident_weights(l, group, choices);
     fi__problem problem =
         fi__problem_of(t->job, t->planner, t->environment, group, choices, t->is_symbolic);
+    problem.is_step = fi__runs_in_steps(t->schedule) && !choices->is_forced &&
+                      (fi__has_few_rows(group->anchor) || fi__is_decoding(group->anchor));
     const fi__known_tactic *taken = t->overrules ? NULL : fi__taken_tactic(&problem);
     if (!taken) {
         fi__decide_anew(t, l, group, choices, &problem);
