@@ -145,6 +145,12 @@ static bool fi__blas_accepts(fi__job *job, fi__blas *blas, const fi__stream *str
     return !is_refused;
 }
 
+/* A trial finds its weight in L2, and a run does not. Under dependent launch our kernels ask for it
+   while the one before still runs, but cuBLASLt's then wait for device memory. */
+static double fi__hidden_microseconds(const fi__card *card, const fi__trial *trial) {
+    return trial->candidate->tactic->uses_blas && card->features & FI__HAS_PDL ? 1 : 0;
+}
+
 /* The trials take turns, so that a change of clock speed falls on all of them. */
 static void fi__time_in_turns(fi__job *job, const fi__stream *stream, const fi__trials *trials) {
     int count = trials->count, laps = FI__TIMING_ROUNDS * count;
@@ -160,7 +166,8 @@ static void fi__time_in_turns(fi__job *job, const fi__stream *stream, const fi__
     FI__CUDA(job, stream->device, cuStreamSynchronize, stream->handle);
     for (int lap = 0; lap < laps; lap++) {
         fi__trial *trial = &trials->items[lap % count];
-        double microseconds = 1000 * fi__lap_ms(job, &watch, lap) / trial->repeats;
+        double microseconds = 1000 * fi__lap_ms(job, &watch, lap) / trial->repeats +
+                              fi__hidden_microseconds(&stream->device->card, trial);
         if (lap < count || microseconds < trial->microseconds) trial->microseconds = microseconds;
     }
     fi__undo(job);
