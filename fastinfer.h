@@ -7308,7 +7308,8 @@ FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi
 FI__LIB fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask);
 /* Of the FI__MOST_ATTENTION_INPUTS, those after the last are NULL. */
 FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
-                                const fi__attention_rule *rule, const fi__shape *shape);
+                                const fi__attention_rule *rule, fi_type type,
+                                const fi__shape *shape);
 /* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */
 FI__LIB fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule,
                               const fi__size *extents, const fi__size *taps, fi__value fill);
@@ -7926,12 +7927,12 @@ fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask) {
 }
 
 fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attention_rule *rule,
-                        const fi__shape *shape) {
+                        fi_type type, const fi__shape *shape) {
     fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__KEYS]);
     fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__VALUES]);
     int count = FI__VALUES + 1;
     while (count < FI__MOST_ATTENTION_INPUTS && inputs[count]) count++;
-    fi__node draft = fi__draft(FI__ATTENTION, inputs[FI__VALUES]->type, shape, inputs, count);
+    fi__node draft = fi__draft(FI__ATTENTION, type, shape, inputs, count);
     draft.as.attention = *rule;
     return fi__finish(g, &draft);
 }
@@ -25144,7 +25145,7 @@ static fi__value fi__attend(fi__attention_match *m) {
     fi__size dims[] = {fi__size_mul(m->heads, m->queries), fi__dim(m->inputs[FI__VALUES], 2)};
     fi__shape shape = fi__make_shape(m->g->job, 2, dims);
     m->g->origin = m->origin;
-    fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
+    fi__value attention = fi__attention(m->g, m->inputs, &m->rule, result->type, &shape);
     if (m->rule.weights_output) fi__replace_shown_weights(m, attention);
     m->g->origin = NULL;
     return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
@@ -25210,7 +25211,7 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
     fi__add_mask_input(m, &rule->ends, &m->ends, false);
     fi__add_mask_input(m, &rule->unmasked, &m->unmasked, false);
     fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
-    return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
+    return fi__reshape(m->g, fi__attend(m), &second->shape);
 }
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {

@@ -492,12 +492,12 @@ fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask) {
 }
 
 fi__value fi__attention(fi__graph *g, const fi__value *inputs, const fi__attention_rule *rule,
-                        const fi__shape *shape) {
+                        fi_type type, const fi__shape *shape) {
     fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__KEYS]);
     fi__check_same_type(g, inputs[FI__QUERIES], inputs[FI__VALUES]);
     int count = FI__VALUES + 1;
     while (count < FI__MOST_ATTENTION_INPUTS && inputs[count]) count++;
-    fi__node draft = fi__draft(FI__ATTENTION, inputs[FI__VALUES]->type, shape, inputs, count);
+    fi__node draft = fi__draft(FI__ATTENTION, type, shape, inputs, count);
     draft.as.attention = *rule;
     return fi__finish(g, &draft);
 }

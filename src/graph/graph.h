@@ -266,7 +266,8 @@ FI__LIB fi__value fi__conv(fi__graph *g, fi__value x, fi__value filter, const fi
 FI__LIB fi__value fi__masked_conv(fi__graph *g, fi__value conv, fi__value mask);
 /* Of the FI__MOST_ATTENTION_INPUTS, those after the last are NULL. */
 FI__LIB fi__value fi__attention(fi__graph *g, const fi__value *inputs,
-                                const fi__attention_rule *rule, const fi__shape *shape);
+                                const fi__attention_rule *rule, fi_type type,
+                                const fi__shape *shape);
 /* What a convolution or a pooling reads: [N, C, extents..., taps...], with `fill` outside `x`. */
 FI__LIB fi__value fi__windows(fi__graph *g, fi__value x, const fi__conv_rule *rule,
                               const fi__size *extents, const fi__size *taps, fi__value fill);

@@ -268,7 +268,7 @@ static fi__value fi__attend(fi__attention_match *m) {
     fi__size dims[] = {fi__size_mul(m->heads, m->queries), fi__dim(m->inputs[FI__VALUES], 2)};
     fi__shape shape = fi__make_shape(m->g->job, 2, dims);
     m->g->origin = m->origin;
-    fi__value attention = fi__attention(m->g, m->inputs, &m->rule, &shape);
+    fi__value attention = fi__attention(m->g, m->inputs, &m->rule, result->type, &shape);
     if (m->rule.weights_output) fi__replace_shown_weights(m, attention);
     m->g->origin = NULL;
     return fi__transpose(m->g, fi__reshape(m->g, attention, &stored), order);
@@ -334,7 +334,7 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
     fi__add_mask_input(m, &rule->ends, &m->ends, false);
     fi__add_mask_input(m, &rule->unmasked, &m->unmasked, false);
     fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
-    return fi__cast(m->g, fi__reshape(m->g, fi__attend(m), &second->shape), second->type);
+    return fi__reshape(m->g, fi__attend(m), &second->shape);
 }
 
 fi__value fi__recognize_attention(fi__rewriter *r, fi__value node) {

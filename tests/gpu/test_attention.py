@@ -574,6 +574,16 @@ def test_a_float16_model_with_a_float32_softmax(cpu, gpu):
     assert_l2(gpu.run(model), oracle(model), LIMITS["--fp16"])
 
 
+def test_float16_operands_of_float32_attention(cpu, gpu):
+    """Its result is stored in the type in which it is read, with no copy."""
+    model = Attention(np.float16)
+    q, k, v = (model.node("Cast", x, to=TensorProto.FLOAT) for x in model.operands())
+    model.dtype = np.float32
+    model.output(model.attend(model.scores(q, k), v))
+    assert tactics(cpu, model) == ["attention"]
+    assert_l2(gpu.run(model), oracle(model), LIMITS["--fp16"])
+
+
 def projected(batch, heads, length, width):
     """A layer: three projections, attention, and a fourth."""
     model, channels = Attention(), heads * width
