@@ -118,6 +118,13 @@ static fi__offer fi__make_offer(fi__lowering *l, const fi__planner *planner, con
     return offer;
 }
 
+/* Tolls, and cuBLASLt's time on the host, would undo the handicap of an unfitted guess. Such a
+   candidate leads the list only if it has no other kind of rival. */
+static bool fi__is_left_to_tuner(const fi__problem *problem, const fi__estimate *e) {
+    return e->candidate->is_unfitted && (!e->is_known || problem->is_step) &&
+           !problem->choices->candidates.items[0].is_unfitted;
+}
+
 fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, const fi__group *group,
                                 const fi__problem *problem) {
     fi__estimates estimates = fi__estimate_candidates(l->job, problem);
@@ -125,6 +132,7 @@ fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, con
     offers.best.microseconds = offers.ready.microseconds = INFINITY;
     int strangers = 0;
     FI__EACH (fi__estimate, e, estimates) {
+        if (fi__is_left_to_tuner(problem, e)) continue;
         /* Building a candidate is slow, so it is done only for one that could lead. */
         if (fi__least_cost(e) >= offers.ready.microseconds) break;
         if (!e->is_known && strangers++ >= FI__MOST_STRANGERS &&

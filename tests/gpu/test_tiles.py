@@ -19,7 +19,7 @@ from gpu.test_convolution import (
     with_gaps,
 )
 from harness import Model, assert_l2, oracle, real_gpu, relative_l2
-from many_shapes import assert_right_in_a_row, feeds_at, varying
+from many_shapes import assert_right_in_a_row, feeds_at, outcomes_in_a_row, varying
 
 CASES, VARIANTS = (26, 26) if real_gpu() else (3, 3)
 
@@ -143,6 +143,17 @@ def test_batched_products(gpu, architecture, tactic, precision):
     flags = *flags, f"--tactic={tactic}"
     assert [launch["tactic"] for launch in gpu.inspect(model, *flags)].count(tactic) == 4
     assert_l2(gpu.run(model, *flags), oracle(model), tolerance)
+
+
+def test_a_batch_of_varying_products_is_left_to_the_tuner(idle):
+    """There cuBLASLt pays a toll for its time on the host."""
+    model = Model()
+    left, right = varying(model, 8, "n", 128), varying(model, 8, 128, 256)
+    model.output(model.node("Tanh", model.node("MatMul", left, right)))
+    feeds = feeds_at(model, n=[32, 128, 384])
+    assert "mma.32x32" in idle.inspect(model, inputs=feeds[1])[-2]["candidates"]
+    tactics = outcomes_in_a_row(idle, model, feeds, reports=True, tuning=False)
+    assert tactics == [["gemm.0", "map"]] * 3
 
 
 @pytest.mark.parametrize("family", ["mma", "fma"])
