@@ -237,6 +237,7 @@ static fi__value fi__unrounded_slice(fi__graph *g, fi__value x, double *scale,
     if (moves > FI__MOST_MOVES) return NULL;
     if (x->primitive == FI__VIEW && fi__guess(fi__count(x)) < fi__guess(fi__count(x->inputs[0])))
         return x;
+    if (fi__is_round_trip(x) && fi__may_stand_for_clip(x)) return NULL;
     double factor = 1;
     fi__value before = fi__is_view(x)         ? x->inputs[0]
                        : fi__is_round_trip(x) ? x->inputs[0]->inputs[0]

@@ -43,7 +43,23 @@ static bool fi__range_of_levels(fi__value map, fi_type type, fi__level_range *ra
     return true;
 }
 
+static bool fi__range_of_decoded(fi__value x, fi__level_range *range) {
+    return fi__decodes_levels(x) && fi__range_of_levels(x, x->inputs[0]->type, range);
+}
+
 /* Quantizers round a zero point, which moves a range by up to half a step. */
+static bool fi__spans(const fi__level_range *whole, const fi__level_range *part) {
+    return part->lowest >= whole->lowest - whole->step &&
+           part->highest <= whole->highest + whole->step;
+}
+
+bool fi__may_stand_for_clip(fi__value round_trip) {
+    fi__value source = fi__view_base(round_trip->inputs[0]->inputs[0]);
+    fi__level_range own, given;
+    if (!fi__range_of_levels(round_trip, round_trip->inputs[0]->type, &own)) return false;
+    return own.lowest >= 0 || (fi__range_of_decoded(source, &given) && !fi__spans(&own, &given));
+}
+
 static bool fi__span_their_pieces(const fi__levels *levels, fi__value quantize) {
     fi__value concat = quantize->inputs[0];
     fi__level_range whole, own;
@@ -52,13 +68,9 @@ static bool fi__span_their_pieces(const fi__levels *levels, fi__value quantize) 
         !fi__are_same_parameter(levels->scale, quantize->inputs[FI__SCALE]) ||
         !fi__are_same_parameter(levels->zero, fi__parameter_of(quantize, FI__ZERO_POINT)))
         return false;
-    for (int i = 0; i < concat->input_count; i++) {
-        fi__value piece = concat->inputs[i];
-        if (!fi__decodes_levels(piece) ||
-            !fi__range_of_levels(piece, piece->inputs[0]->type, &own) ||
-            own.lowest < whole.lowest - whole.step || own.highest > whole.highest + whole.step)
+    for (int i = 0; i < concat->input_count; i++)
+        if (!fi__range_of_decoded(concat->inputs[i], &own) || !fi__spans(&whole, &own))
             return false;
-    }
     return true;
 }
 

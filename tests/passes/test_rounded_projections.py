@@ -72,6 +72,22 @@ def test_slices_of_one_product_are_rounded_only_in_the_exact_precision(cpu, tmp_
         assert_close(after_passes(cpu, model, expected, tmp_path, *card), expected)
 
 
+@pytest.mark.parametrize(("scale", "zero"), [(1 / 8, -128), (1 / 256, 0)], ids=["Relu", "Clip"])
+def test_slices_saturate_where_the_quantizer_removed_an_activation(cpu, tmp_path, scale, zero):
+    m = Contrib()
+
+    def rounded(x, *parameters):
+        return m.node("DequantizeLinear", m.node("QuantizeLinear", x, *parameters), *parameters)
+
+    both = m.input(m.noise(2, TOKENS, 3 * WIDTH))
+    both = both if zero else rounded(both, f32(1 / 32), np.int8(0))
+    slices = m.node("Split", both, axis=2, num_outputs=3, outputs=3)
+    q, k, v = (rounded(x, f32(scale), np.int8(zero)) for x in slices)
+    scores = m.node("MatMul", q, m.node("Transpose", k, perm=[0, 2, 1]))
+    m.output(m.node("MatMul", m.node("Softmax", scores), v))
+    assert_close(after_passes(cpu, m, oracle(m), tmp_path, "90"), oracle(m))
+
+
 @pytest.mark.parametrize("flags", [[], ["--fp16"]], ids=str)
 def test_on_the_gpu(gpu, flags):
     for seed in range(2 * SEEDS):
