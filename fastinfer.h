@@ -21099,10 +21099,14 @@ static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
     return fi__where(g, mask, x, fi__scalar(g, x->type, -INFINITY));
 }
 
+enum { FI__SHORT_TRIANGLE = 128 }; /* queries, whose causal mask hides no whole tile */
+
 /* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
    second goes in as a bias. */
 static fi__value fi__mask_scores(fi__graph *g, const fi__sdpa *a, fi__value scores) {
-    bool skips_keys = a->key_counts || (a->is_step && a->left >= 0);
+    bool is_long_triangle = a->left < 0 && a->right >= 0 && !a->start.by_row &&
+                            fi__least(fi__dim(a->queries, 2)) > FI__SHORT_TRIANGLE;
+    bool skips_keys = a->key_counts || (a->is_step && a->left >= 0) || is_long_triangle;
     fi__value window = skips_keys ? fi__compared_keys_in_window(g, a) : fi__keys_in_window(g, a);
     fi__value mask = a->mask;
     if (mask && mask->type == FI_BOOL) {
@@ -24742,6 +24746,9 @@ FI__LIB bool fi__is_round_trip(fi__value x);
    NULL. The nodes that are taken apart join `origin`. */
 FI__LIB fi__value fi__before_rounding(fi__graph *g, const fi__levels *levels,
                                       const fi__origin **origin);
+/* Quantizers remove a Relu or a Clip, and leave its work to the saturation of the next levels. True
+   if those of this round trip start at 0, or span less than the ones that its input has. */
+FI__LIB bool fi__may_stand_for_clip(fi__value round_trip);
 
 /* ---- scaled_products.c ---- */
 
@@ -27298,7 +27305,8 @@ static fi__value fi__is_unmasked(const fi__attention_match *m, fi__value bias,
 }
 
 void fi__bound_mask(fi__attention_match *m) {
-    if (m->begins.value || m->ends.value || !fi__is_long_work(m)) return;
+    bool is_bounded = m->begins.value || m->ends.value || m->rule.ends_at_diagonal;
+    if (is_bounded || !fi__is_long_work(m)) return;
     fi__graph *g = m->g;
     fi__score_mask term = fi__hiding_term(m);
     if (!fi__is_worth_bounding(m, &term)) return;
@@ -27354,8 +27362,8 @@ static bool fi__repays_moments(const fi__schedule *s, fi__value conv, fi__value 
 
 void fi__attach_moments(fi__schedule *s) {
     fi__job *job = s->graph->job;
-    for (fi__group *group = s->groups.items; group + 1 < s->groups.items + s->groups.count;
-         group++) {
+    for (int i = 0; i + 1 < s->groups.count; i++) {
+        fi__group *group = &s->groups.items[i];
         if (!group->anchor || group->anchor->primitive != FI__CONV || group->anchor->is_weight ||
             group->reordered || group->extremes)
             continue;
@@ -29801,6 +29809,7 @@ static fi__value fi__unrounded_slice(fi__graph *g, fi__value x, double *scale,
     if (moves > FI__MOST_MOVES) return NULL;
     if (x->primitive == FI__VIEW && fi__guess(fi__count(x)) < fi__guess(fi__count(x->inputs[0])))
         return x;
+    if (fi__is_round_trip(x) && fi__may_stand_for_clip(x)) return NULL;
     double factor = 1;
     fi__value before = fi__is_view(x)         ? x->inputs[0]
                        : fi__is_round_trip(x) ? x->inputs[0]->inputs[0]
@@ -30336,7 +30345,23 @@ static bool fi__range_of_levels(fi__value map, fi_type type, fi__level_range *ra
     return true;
 }
 
+static bool fi__range_of_decoded(fi__value x, fi__level_range *range) {
+    return fi__decodes_levels(x) && fi__range_of_levels(x, x->inputs[0]->type, range);
+}
+
 /* Quantizers round a zero point, which moves a range by up to half a step. */
+static bool fi__spans(const fi__level_range *whole, const fi__level_range *part) {
+    return part->lowest >= whole->lowest - whole->step &&
+           part->highest <= whole->highest + whole->step;
+}
+
+bool fi__may_stand_for_clip(fi__value round_trip) {
+    fi__value source = fi__view_base(round_trip->inputs[0]->inputs[0]);
+    fi__level_range own, given;
+    if (!fi__range_of_levels(round_trip, round_trip->inputs[0]->type, &own)) return false;
+    return own.lowest >= 0 || (fi__range_of_decoded(source, &given) && !fi__spans(&own, &given));
+}
+
 static bool fi__span_their_pieces(const fi__levels *levels, fi__value quantize) {
     fi__value concat = quantize->inputs[0];
     fi__level_range whole, own;
@@ -30345,13 +30370,9 @@ static bool fi__span_their_pieces(const fi__levels *levels, fi__value quantize) 
         !fi__are_same_parameter(levels->scale, quantize->inputs[FI__SCALE]) ||
         !fi__are_same_parameter(levels->zero, fi__parameter_of(quantize, FI__ZERO_POINT)))
         return false;
-    for (int i = 0; i < concat->input_count; i++) {
-        fi__value piece = concat->inputs[i];
-        if (!fi__decodes_levels(piece) ||
-            !fi__range_of_levels(piece, piece->inputs[0]->type, &own) ||
-            own.lowest < whole.lowest - whole.step || own.highest > whole.highest + whole.step)
+    for (int i = 0; i < concat->input_count; i++)
+        if (!fi__range_of_decoded(concat->inputs[i], &own) || !fi__spans(&whole, &own))
             return false;
-    }
     return true;
 }
 
@@ -40541,6 +40562,13 @@ static fi__offer fi__make_offer(fi__lowering *l, const fi__planner *planner, con
     return offer;
 }
 
+/* Tolls, and cuBLASLt's time on the host, would undo the handicap of an unfitted guess. Such a
+   candidate leads the list only if it has no other kind of rival. */
+static bool fi__is_left_to_tuner(const fi__problem *problem, const fi__estimate *e) {
+    return e->candidate->is_unfitted && (!e->is_known || problem->is_step) &&
+           !problem->choices->candidates.items[0].is_unfitted;
+}
+
 fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, const fi__group *group,
                                 const fi__problem *problem) {
     fi__estimates estimates = fi__estimate_candidates(l->job, problem);
@@ -40548,6 +40576,7 @@ fi__offers fi__weigh_candidates(fi__lowering *l, const fi__planner *planner, con
     offers.best.microseconds = offers.ready.microseconds = INFINITY;
     int strangers = 0;
     FI__EACH (fi__estimate, e, estimates) {
+        if (fi__is_left_to_tuner(problem, e)) continue;
         /* Building a candidate is slow, so it is done only for one that could lead. */
         if (fi__least_cost(e) >= offers.ready.microseconds) break;
         if (!e->is_known && strangers++ >= FI__MOST_STRANGERS &&

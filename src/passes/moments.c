@@ -32,8 +32,8 @@ static bool fi__repays_moments(const fi__schedule *s, fi__value conv, fi__value 
 
 void fi__attach_moments(fi__schedule *s) {
     fi__job *job = s->graph->job;
-    for (fi__group *group = s->groups.items; group + 1 < s->groups.items + s->groups.count;
-         group++) {
+    for (int i = 0; i + 1 < s->groups.count; i++) {
+        fi__group *group = &s->groups.items[i];
         if (!group->anchor || group->anchor->primitive != FI__CONV || group->anchor->is_weight ||
             group->reordered || group->extremes)
             continue;

@@ -125,10 +125,14 @@ static fi__value fi__where_visible(fi__graph *g, fi__value mask, fi__value x) {
     return fi__where(g, mask, x, fi__scalar(g, x->type, -INFINITY));
 }
 
+enum { FI__SHORT_TRIANGLE = 128 }; /* queries, whose causal mask hides no whole tile */
+
 /* The kernel takes one mask and one bias. Joining two masks could make a far larger one, so the
    second goes in as a bias. */
 static fi__value fi__mask_scores(fi__graph *g, const fi__sdpa *a, fi__value scores) {
-    bool skips_keys = a->key_counts || (a->is_step && a->left >= 0);
+    bool is_long_triangle = a->left < 0 && a->right >= 0 && !a->start.by_row &&
+                            fi__least(fi__dim(a->queries, 2)) > FI__SHORT_TRIANGLE;
+    bool skips_keys = a->key_counts || (a->is_step && a->left >= 0) || is_long_triangle;
     fi__value window = skips_keys ? fi__compared_keys_in_window(g, a) : fi__keys_in_window(g, a);
     fi__value mask = a->mask;
     if (mask && mask->type == FI_BOOL) {
