@@ -2,11 +2,13 @@
 
 /* ---- Fitting ---- */
 
-/* TMA fills no row from two taps or two groups. */
+/* TMA fills no row from two taps or two groups. It loads a filter's rows in whole runs, and a tile
+   that is half empty may have longer ones than the weight has spare rows for. */
 static bool fi__suits_tma(const fi__planar_conv *conv, const fi__mma_variant *v) {
     int row_bytes = v->form->depth * FI__VECTOR_BYTES;
     return row_bytes <= FI__LONGEST_TMA_ROW && v->box[0] <= FI__LARGEST_BOX &&
            v->box[1] <= FI__LARGEST_BOX && !conv->is_batched &&
+           v->form->columns < 2 * conv->outputs &&
            (v->form->has_halo || fi__can_gather_taps(conv)) &&
            (conv->groups == 1 || conv->channel_bytes % row_bytes == 0);
 }

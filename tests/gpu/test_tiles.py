@@ -98,6 +98,15 @@ def test_tma(gpu, cpu):
     check_variants(gpu, cpu, "mma", "tf32", [strided, DEEP[1]], "tma")
 
 
+@pytest.mark.parametrize(("outputs", "columns"), [(8, set()), (16, {"16"}), (17, {"16", "32"})])
+def test_tma_reads_no_further_than_a_filters_spare_rows(cpu, outputs, columns):
+    model = Model()
+    x = model.input(np.ones((300, 64), np.float32))
+    model.output(model.node("MatMul", x, np.ones((64, outputs), np.float32)))
+    names = " ".join(cpu.inspect(model, architecture="sm_120")[-1]["candidates"])
+    assert set(re.findall(r"x(\d+)\.tma", names)) == columns
+
+
 @pytest.mark.parametrize(
     ("architecture", "tactic", "taps"),
     [
