@@ -6974,6 +6974,7 @@ typedef struct fi__attention_rule {
     fi__size sharing[FI__MOST_ATTENTION_INPUTS], merged_heads, diagonal;
     double scale, fill; /* the scale is positive */
     double cap;         /* unless it is 0, a scaled product `x` becomes cap * tanh(x / cap) */
+    double least, most; /* unless they are equal, it is first clamped to these */
     /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
        the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
      */
@@ -6998,8 +6999,14 @@ typedef struct fi__attention_rule {
     int is_weights;  /* the result is the softmax, [heads, query, key] */
 } fi__attention_rule;
 
+static inline bool fi__clamps_scores(const fi__attention_rule *rule) {
+    return rule->least < rule->most;
+}
+static inline bool fi__bends_scores(const fi__attention_rule *rule) {
+    return rule->cap > 0 || fi__clamps_scores(rule);
+}
 static inline bool fi__has_score_features(const fi__attention_rule *rule) {
-    return rule->cap > 0 || rule->begins || rule->ends || rule->sinks;
+    return fi__bends_scores(rule) || rule->begins || rule->ends || rule->sinks;
 }
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
@@ -8727,6 +8734,7 @@ static float fi__attention_score(const fi__attending *at, int64_t key) {
         product += fi__attended(at, FI__QUERIES, at->query, i).real *
                    fi__attended(at, FI__KEYS, key, i).real;
     product *= rule->scale;
+    if (fi__clamps_scores(rule)) product = fmin(fmax(product, rule->least), rule->most);
     return (float)(rule->cap > 0 ? rule->cap * tanh(product / rule->cap) : product) + bias;
 }
 
@@ -24746,6 +24754,13 @@ FI__LIB bool fi__is_round_trip(fi__value x);
    NULL. The nodes that are taken apart join `origin`. */
 FI__LIB fi__value fi__before_rounding(fi__graph *g, const fi__levels *levels,
                                       const fi__origin **origin);
+
+typedef struct fi__level_range {
+    double lowest, highest, step;
+} fi__level_range;
+
+/* False unless it is known. */
+FI__LIB bool fi__range_of_round_trip(fi__value round_trip, fi__level_range *range);
 /* Quantizers remove a Relu or a Clip, and leave its work to the saturation of the next levels. True
    if those of this round trip start at 0, or span less than the ones that its input has. */
 FI__LIB bool fi__may_stand_for_clip(fi__value round_trip);
@@ -25475,6 +25490,27 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
     return true;
 }
 
+static bool fi__is_scaled_product(const fi__value *step) {
+    double factor = 1;
+    while (fi__is_view(*step) || fi__is_map_with(*step, FI__RETYPES) ||
+           fi__match_scaling(*step, &factor))
+        step++;
+    return (*step)->primitive == FI__MATMUL;
+}
+
+/* Scores are not rounded to their levels, but do saturate: a quantizer leaves the work of a Relu or
+   a Clip to that. False if that seems to have happened where the kernel cannot clamp. */
+static bool fi__take_saturation(fi__attention_match *m, const fi__value *step) {
+    fi__attention_rule *rule = &m->rule;
+    fi__level_range range;
+    if (!fi__range_of_round_trip(*step, &range)) return true;
+    if (m->row_scaling || !fi__is_scaled_product(step)) return !fi__may_stand_for_clip(*step);
+    bool is_first = !fi__clamps_scores(rule);
+    rule->least = fmax(range.lowest * rule->scale, is_first ? -INFINITY : rule->least);
+    rule->most = fmin(range.highest * rule->scale, is_first ? INFINITY : rule->most);
+    return fi__clamps_scores(rule);
+}
+
 bool fi__take_path(fi__attention_match *m) {
     bool has_inner_bias = false;
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
@@ -25488,6 +25524,7 @@ bool fi__take_path(fi__attention_match *m) {
         if (m->row_scaling == *step &&
             !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
             return false;
+        if (fi__is_round_trip(*step) && !fi__take_saturation(m, step)) return false;
         m->rule.scale *= factor;
         if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
@@ -26744,8 +26781,8 @@ void fi__attach_gates(fi__schedule *s) {
     fi__job *job = s->graph->job;
     fi__gate_search search = FI__ZERO;
     search.reads = FI__NEW(job, int, s->graph->nodes.count);
-    for (fi__group *group = s->groups.items; group + 1 < s->groups.items + s->groups.count;
-         group++) {
+    for (int i = 0; i + 1 < s->groups.count; i++) {
+        fi__group *group = &s->groups.items[i];
         if (!fi__find_gate(s, group, &search)) continue;
         group->gate = FI__COPY(job, &job->scratch, fi__gate, &search.gate, 1);
         group[1].stores.count = 0;
@@ -27323,7 +27360,7 @@ void fi__bound_mask(fi__attention_match *m) {
     m->begins = m->ends = term;
     m->begins.value = first;
     m->ends.value = fi__add(g, last, fi__scalar(g, FI_I32, 1));
-    if (m->is_capped || m->sinks.value) return;
+    if (fi__bends_scores(&m->rule) || m->sinks.value) return;
     m->unmasked = term;
     m->unmasked.value = fi__is_unmasked(m, bias, threshold);
 }
@@ -27962,9 +27999,8 @@ typedef struct fi__precision_facts {
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
-    bool is_norm_result; /* divided by a statistic, and since then only scaled, shifted or viewed */
-    bool is_kept_wide;   /* reaches an output or matrix work without being rounded to 16 bits */
-    bool is_statistic;   /* a long sum or a single number, or computed from one and no larger */
+    bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
+    bool is_statistic; /* a long sum or a single number, or computed from one and no larger */
     /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
        numbers. */
     bool is_large;
@@ -28077,19 +28113,6 @@ static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
     return fi__is_map_with(node, FI__KEEPS_WHOLE);
 }
 
-static bool fi__is_norm_result(const fi__precision_facts *facts, fi__value node) {
-    if (fi__is_view(node) || fi__is_map(node, FI__CAST))
-        return facts[node->inputs[0]->id].is_norm_result;
-    bool scales = fi__is_map(node, FI__MUL) || fi__is_map(node, FI__DIV);
-    for (int i = 0; i < 2 && (scales || fi__is_map(node, FI__ADD)); i++) {
-        fi__value other = node->inputs[1 - i];
-        if (!fi__broadcasts(node, other)) continue;
-        if (facts[node->inputs[i]->id].is_norm_result) return true;
-        if (scales && facts[other->id].is_statistic && !other->is_constant) return true;
-    }
-    return false;
-}
-
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
@@ -28100,7 +28123,6 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     own->is_statistic =
         fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__is_single(node);
     own->is_whole = fi__is_whole(facts, node);
-    own->is_norm_result = fi__is_norm_result(facts, node);
     own->is_exponential = fi__is_exponential(facts, node);
     own->is_spectrum = !node->is_constant && fi__is_spectrum(facts, node);
     own->is_large = fi__starts_large(node) || (is_matrix && (own->is_whole || sums_steps));
@@ -28127,13 +28149,8 @@ static bool fi__is_projected(fi__value node) {
     return fi__applies_weight(x);
 }
 
-/* Heads of queries and keys may have norms, but are no residual stream. Nor does a stream grow
-   where each sum starts from a norm's result, as in BERT. */
-static bool fi__is_beside_residual_stream(const fi__precision_facts *facts, fi__value node) {
-    fi__value sum = fi__view_base(node);
-    for (int i = 0; i < 2 && fi__is_map(sum, FI__ADD); i++)
-        if (facts[sum->inputs[i]->id].is_norm_result && fi__is_projected(sum->inputs[1 - i]))
-            return true;
+/* Queries and keys may have norms, but are no residual stream. */
+static bool fi__is_split_into_heads(fi__value node) {
     return fi__splits_rows(node) && fi__is_projected(node);
 }
 
@@ -28235,7 +28252,7 @@ void fi__choose_precision(fi__schedule *s) {
         fi__value node = nodes->items[id];
         fi__precision_facts *own = &facts[id];
         fi_type type = node->type;
-        own->is_normalized &= !fi__is_beside_residual_stream(facts, node);
+        own->is_normalized &= !fi__is_split_into_heads(node);
         if (fi__is_wide(s, own, node)) type = FI_F32;
         else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(own, node))
             type = fi__operand_type(s->precision, type);
@@ -30328,10 +30345,6 @@ static bool fi__are_dynamic(fi__graph *g, const fi__levels *levels, fi__value qu
            fi__restates(levels->zero, dynamic.zero, true);
 }
 
-typedef struct fi__level_range {
-    double lowest, highest, step;
-} fi__level_range;
-
 /* Of a QUANTIZE to `type`, or a DEQUANTIZE from it. False unless it is known. */
 static bool fi__range_of_levels(fi__value map, fi_type type, fi__level_range *range) {
     fi__value zero_point = fi__parameter_of(map, FI__ZERO_POINT);
@@ -30355,10 +30368,14 @@ static bool fi__spans(const fi__level_range *whole, const fi__level_range *part)
            part->highest <= whole->highest + whole->step;
 }
 
+bool fi__range_of_round_trip(fi__value round_trip, fi__level_range *range) {
+    return fi__range_of_levels(round_trip, round_trip->inputs[0]->type, range);
+}
+
 bool fi__may_stand_for_clip(fi__value round_trip) {
     fi__value source = fi__view_base(round_trip->inputs[0]->inputs[0]);
     fi__level_range own, given;
-    if (!fi__range_of_levels(round_trip, round_trip->inputs[0]->type, &own)) return false;
+    if (!fi__range_of_round_trip(round_trip, &own)) return false;
     return own.lowest >= 0 || (fi__range_of_decoded(source, &given) && !fi__spans(&own, &given));
 }
 
@@ -34870,6 +34887,11 @@ static void fi__pass_score_features(fi__kernel_desc *d, const fi__attention_prob
     fi__pass_row_input(d, "HAS_ENDS", "end", p, rule->ends);
     fi__pass_row_input(d, "HAS_UNMASKED", "unmasked", p, rule->unmasked);
     fi__pass_row_input(d, "HAS_SINKS", "sink", p, rule->sinks);
+    if (fi__clamps_scores(rule)) {
+        fi__set_macro(d, "HAS_CLAMP", 1);
+        fi__pass_float(d, "least_product", (float)(rule->least / rule->scale));
+        fi__pass_float(d, "most_product", (float)(rule->most / rule->scale));
+    }
     if (rule->cap == 0) return;
     fi__set_macro(d, "HAS_CAP", 1);
     fi__pass_float(d, "cap", (float)rule->cap);
@@ -35000,8 +35022,9 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
     if (anchor->primitive == FI__ATTENTION) {
         const fi__attention_rule *rule = &anchor->as.attention;
         const int masks[] = {rule->bias, rule->mask, rule->split, rule->ends_at_diagonal};
-        const int features[] = {rule->begins,  rule->ends,        rule->sinks,
-                                rule->cap > 0, rule->is_decoding, rule->weights_output != 0};
+        const int features[] = {rule->begins,      rule->ends,
+                                rule->sinks,       fi__bends_scores(rule),
+                                rule->is_decoding, rule->weights_output != 0};
         if (rule->is_decoding || fi__has_score_features(rule))
             key = fi__mix_bytes(key, features, sizeof features);
         for (int i = FI__VALUES + 1; detail == FI__EXACT_SIZES && i < anchor->input_count; i++)
@@ -36701,11 +36724,13 @@ FI__LIB void fi__build_mma(fi__lowering *l, const fi__group *group, const fi__ca
 
 /* ---- Fitting ---- */
 
-/* TMA fills no row from two taps or two groups. */
+/* TMA fills no row from two taps or two groups. It loads a filter's rows in whole runs, and a tile
+   that is half empty may have longer ones than the weight has spare rows for. */
 static bool fi__suits_tma(const fi__planar_conv *conv, const fi__mma_variant *v) {
     int row_bytes = v->form->depth * FI__VECTOR_BYTES;
     return row_bytes <= FI__LONGEST_TMA_ROW && v->box[0] <= FI__LARGEST_BOX &&
            v->box[1] <= FI__LARGEST_BOX && !conv->is_batched &&
+           v->form->columns < 2 * conv->outputs &&
            (v->form->has_halo || fi__can_gather_taps(conv)) &&
            (conv->groups == 1 || conv->channel_bytes % row_bytes == 0);
 }

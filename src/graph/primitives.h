@@ -221,6 +221,7 @@ typedef struct fi__attention_rule {
     fi__size sharing[FI__MOST_ATTENTION_INPUTS], merged_heads, diagonal;
     double scale, fill; /* the scale is positive */
     double cap;         /* unless it is 0, a scaled product `x` becomes cap * tanh(x / cap) */
+    double least, most; /* unless they are equal, it is first clamped to these */
     /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
        the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
      */
@@ -245,8 +246,14 @@ typedef struct fi__attention_rule {
     int is_weights;  /* the result is the softmax, [heads, query, key] */
 } fi__attention_rule;
 
+static inline bool fi__clamps_scores(const fi__attention_rule *rule) {
+    return rule->least < rule->most;
+}
+static inline bool fi__bends_scores(const fi__attention_rule *rule) {
+    return rule->cap > 0 || fi__clamps_scores(rule);
+}
 static inline bool fi__has_score_features(const fi__attention_rule *rule) {
-    return rule->cap > 0 || rule->begins || rule->ends || rule->sinks;
+    return fi__bends_scores(rule) || rule->begins || rule->ends || rule->sinks;
 }
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };

@@ -10,7 +10,7 @@
 constexpr int RUN = 4 * LANES, KEYS = RUNS * RUN;
 constexpr int ROWS = 2 * BLOCKS; // a thread's queries
 // Whether scores reach the softmax in the model's units, and not as bare products.
-constexpr bool IS_MASKED = BIAS_ROWS || MASK_ROWS || HAS_CAP || HAS_SINKS;
+constexpr bool IS_MASKED = BIAS_ROWS || MASK_ROWS || HAS_CLAMP || HAS_CAP || HAS_SINKS;
 
 // A thread's part of a warp's matrix, as the tensor cores leave it.
 template <int TILES> struct Sums {
@@ -117,7 +117,7 @@ struct Masks {
         get_bias(biases, run, row, key, last_lane);
         EACH_LANE (l) {
             float &score = scores.at(row, run * LANES + l), fill = a.fill;
-#if HAS_CAP
+#if HAS_CLAMP || HAS_CAP
             score = scaled<IS_HALF<Element>>(a, score) + biases[l];
 #else
             score = BIAS_ROWS ? fmaf(score, a.scale, biases[l]) : score * a.scale;

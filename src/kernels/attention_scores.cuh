@@ -1,9 +1,13 @@
 // What all attention kernels share. See fi__attention_rule for the meaning of a score.
 //
-// Macros, each set only where it holds: HAS_CAP, HAS_SINKS, HAS_BEGINS, HAS_ENDS and HAS_UNMASKED.
+// Macros, each set only where it holds: HAS_CLAMP, HAS_CAP, HAS_SINKS, HAS_BEGINS, HAS_ENDS and
+// HAS_UNMASKED.
 #pragma once
 #include "common.cuh"
 
+#ifndef HAS_CLAMP
+#define HAS_CLAMP 0
+#endif
 #ifndef HAS_CAP
 #define HAS_CAP 0
 #endif
@@ -40,6 +44,9 @@ DEVICE float relative_weight(float score, float shift) {
 
 // The score of a product, before any mask.
 template <bool IS_ROUGH> DEVICE float scaled(const Arguments &a, float product) {
+#if HAS_CLAMP
+    product = fminf(fmaxf(product, a.least_product), a.most_product);
+#endif
 #if HAS_CAP
     const float x = product * a.scale_over_cap;
     return a.cap * (IS_ROUGH ? rough_tanh(x) : tanhf(x));

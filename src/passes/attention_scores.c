@@ -190,6 +190,27 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
     return true;
 }
 
+static bool fi__is_scaled_product(const fi__value *step) {
+    double factor = 1;
+    while (fi__is_view(*step) || fi__is_map_with(*step, FI__RETYPES) ||
+           fi__match_scaling(*step, &factor))
+        step++;
+    return (*step)->primitive == FI__MATMUL;
+}
+
+/* Scores are not rounded to their levels, but do saturate: a quantizer leaves the work of a Relu or
+   a Clip to that. False if that seems to have happened where the kernel cannot clamp. */
+static bool fi__take_saturation(fi__attention_match *m, const fi__value *step) {
+    fi__attention_rule *rule = &m->rule;
+    fi__level_range range;
+    if (!fi__range_of_round_trip(*step, &range)) return true;
+    if (m->row_scaling || !fi__is_scaled_product(step)) return !fi__may_stand_for_clip(*step);
+    bool is_first = !fi__clamps_scores(rule);
+    rule->least = fmax(range.lowest * rule->scale, is_first ? -INFINITY : rule->least);
+    rule->most = fmin(range.highest * rule->scale, is_first ? INFINITY : rule->most);
+    return fi__clamps_scores(rule);
+}
+
 bool fi__take_path(fi__attention_match *m) {
     bool has_inner_bias = false;
     for (const fi__value *step = m->path; (*step)->primitive != FI__MATMUL; step++) {
@@ -203,6 +224,7 @@ bool fi__take_path(fi__attention_match *m) {
         if (m->row_scaling == *step &&
             !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
             return false;
+        if (fi__is_round_trip(*step) && !fi__take_saturation(m, step)) return false;
         m->rule.scale *= factor;
         if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))

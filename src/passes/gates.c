@@ -84,8 +84,8 @@ void fi__attach_gates(fi__schedule *s) {
     fi__job *job = s->graph->job;
     fi__gate_search search = FI__ZERO;
     search.reads = FI__NEW(job, int, s->graph->nodes.count);
-    for (fi__group *group = s->groups.items; group + 1 < s->groups.items + s->groups.count;
-         group++) {
+    for (int i = 0; i + 1 < s->groups.count; i++) {
+        fi__group *group = &s->groups.items[i];
         if (!fi__find_gate(s, group, &search)) continue;
         group->gate = FI__COPY(job, &job->scratch, fi__gate, &search.gate, 1);
         group[1].stores.count = 0;

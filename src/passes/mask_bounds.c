@@ -85,7 +85,7 @@ void fi__bound_mask(fi__attention_match *m) {
     m->begins = m->ends = term;
     m->begins.value = first;
     m->ends.value = fi__add(g, last, fi__scalar(g, FI_I32, 1));
-    if (m->is_capped || m->sinks.value) return;
+    if (fi__bends_scores(&m->rule) || m->sinks.value) return;
     m->unmasked = term;
     m->unmasked.value = fi__is_unmasked(m, bias, threshold);
 }

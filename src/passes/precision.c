@@ -28,9 +28,8 @@ typedef struct fi__precision_facts {
     /* Reaches a norm of its rows, as a transformer's residual stream does. Those grow large, and
        cost little in float32. */
     bool is_normalized;
-    bool is_norm_result; /* divided by a statistic, and since then only scaled, shifted or viewed */
-    bool is_kept_wide;   /* reaches an output or matrix work without being rounded to 16 bits */
-    bool is_statistic;   /* a long sum or a single number, or computed from one and no larger */
+    bool is_kept_wide; /* reaches an output or matrix work without being rounded to 16 bits */
+    bool is_statistic; /* a long sum or a single number, or computed from one and no larger */
     /* It may be far outside float16: a power, a mask with a huge constant, or matrix work on whole
        numbers. */
     bool is_large;
@@ -143,19 +142,6 @@ static bool fi__is_whole(const fi__precision_facts *facts, fi__value node) {
     return fi__is_map_with(node, FI__KEEPS_WHOLE);
 }
 
-static bool fi__is_norm_result(const fi__precision_facts *facts, fi__value node) {
-    if (fi__is_view(node) || fi__is_map(node, FI__CAST))
-        return facts[node->inputs[0]->id].is_norm_result;
-    bool scales = fi__is_map(node, FI__MUL) || fi__is_map(node, FI__DIV);
-    for (int i = 0; i < 2 && (scales || fi__is_map(node, FI__ADD)); i++) {
-        fi__value other = node->inputs[1 - i];
-        if (!fi__broadcasts(node, other)) continue;
-        if (facts[node->inputs[i]->id].is_norm_result) return true;
-        if (scales && facts[other->id].is_statistic && !other->is_constant) return true;
-    }
-    return false;
-}
-
 static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     fi__precision_facts *own = &facts[node->id];
     bool is_matrix = fi__matrix_operands(node) != 0;
@@ -166,7 +152,6 @@ static void fi__look_back(fi__precision_facts *facts, fi__value node) {
     own->is_statistic =
         fi__is_long_sum(node) || fi__is_spelled_out_product(node) || fi__is_single(node);
     own->is_whole = fi__is_whole(facts, node);
-    own->is_norm_result = fi__is_norm_result(facts, node);
     own->is_exponential = fi__is_exponential(facts, node);
     own->is_spectrum = !node->is_constant && fi__is_spectrum(facts, node);
     own->is_large = fi__starts_large(node) || (is_matrix && (own->is_whole || sums_steps));
@@ -193,13 +178,8 @@ static bool fi__is_projected(fi__value node) {
     return fi__applies_weight(x);
 }
 
-/* Heads of queries and keys may have norms, but are no residual stream. Nor does a stream grow
-   where each sum starts from a norm's result, as in BERT. */
-static bool fi__is_beside_residual_stream(const fi__precision_facts *facts, fi__value node) {
-    fi__value sum = fi__view_base(node);
-    for (int i = 0; i < 2 && fi__is_map(sum, FI__ADD); i++)
-        if (facts[sum->inputs[i]->id].is_norm_result && fi__is_projected(sum->inputs[1 - i]))
-            return true;
+/* Queries and keys may have norms, but are no residual stream. */
+static bool fi__is_split_into_heads(fi__value node) {
     return fi__splits_rows(node) && fi__is_projected(node);
 }
 
@@ -301,7 +281,7 @@ void fi__choose_precision(fi__schedule *s) {
         fi__value node = nodes->items[id];
         fi__precision_facts *own = &facts[id];
         fi_type type = node->type;
-        own->is_normalized &= !fi__is_beside_residual_stream(facts, node);
+        own->is_normalized &= !fi__is_split_into_heads(node);
         if (fi__is_wide(s, own, node)) type = FI_F32;
         else if (fi__is_narrow(s, own, node) || fi__is_narrow_table(own, node))
             type = fi__operand_type(s->precision, type);

@@ -26,10 +26,6 @@ static bool fi__are_dynamic(fi__graph *g, const fi__levels *levels, fi__value qu
            fi__restates(levels->zero, dynamic.zero, true);
 }
 
-typedef struct fi__level_range {
-    double lowest, highest, step;
-} fi__level_range;
-
 /* Of a QUANTIZE to `type`, or a DEQUANTIZE from it. False unless it is known. */
 static bool fi__range_of_levels(fi__value map, fi_type type, fi__level_range *range) {
     fi__value zero_point = fi__parameter_of(map, FI__ZERO_POINT);
@@ -53,10 +49,14 @@ static bool fi__spans(const fi__level_range *whole, const fi__level_range *part)
            part->highest <= whole->highest + whole->step;
 }
 
+bool fi__range_of_round_trip(fi__value round_trip, fi__level_range *range) {
+    return fi__range_of_levels(round_trip, round_trip->inputs[0]->type, range);
+}
+
 bool fi__may_stand_for_clip(fi__value round_trip) {
     fi__value source = fi__view_base(round_trip->inputs[0]->inputs[0]);
     fi__level_range own, given;
-    if (!fi__range_of_levels(round_trip, round_trip->inputs[0]->type, &own)) return false;
+    if (!fi__range_of_round_trip(round_trip, &own)) return false;
     return own.lowest >= 0 || (fi__range_of_decoded(source, &given) && !fi__spans(&own, &given));
 }
 

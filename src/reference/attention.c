@@ -38,6 +38,7 @@ static float fi__attention_score(const fi__attending *at, int64_t key) {
         product += fi__attended(at, FI__QUERIES, at->query, i).real *
                    fi__attended(at, FI__KEYS, key, i).real;
     product *= rule->scale;
+    if (fi__clamps_scores(rule)) product = fmin(fmax(product, rule->least), rule->most);
     return (float)(rule->cap > 0 ? rule->cap * tanh(product / rule->cap) : product) + bias;
 }
 

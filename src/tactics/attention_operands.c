@@ -207,6 +207,11 @@ static void fi__pass_score_features(fi__kernel_desc *d, const fi__attention_prob
     fi__pass_row_input(d, "HAS_ENDS", "end", p, rule->ends);
     fi__pass_row_input(d, "HAS_UNMASKED", "unmasked", p, rule->unmasked);
     fi__pass_row_input(d, "HAS_SINKS", "sink", p, rule->sinks);
+    if (fi__clamps_scores(rule)) {
+        fi__set_macro(d, "HAS_CLAMP", 1);
+        fi__pass_float(d, "least_product", (float)(rule->least / rule->scale));
+        fi__pass_float(d, "most_product", (float)(rule->most / rule->scale));
+    }
     if (rule->cap == 0) return;
     fi__set_macro(d, "HAS_CAP", 1);
     fi__pass_float(d, "cap", (float)rule->cap);

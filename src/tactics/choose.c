@@ -42,8 +42,9 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
     if (anchor->primitive == FI__ATTENTION) {
         const fi__attention_rule *rule = &anchor->as.attention;
         const int masks[] = {rule->bias, rule->mask, rule->split, rule->ends_at_diagonal};
-        const int features[] = {rule->begins,  rule->ends,        rule->sinks,
-                                rule->cap > 0, rule->is_decoding, rule->weights_output != 0};
+        const int features[] = {rule->begins,      rule->ends,
+                                rule->sinks,       fi__bends_scores(rule),
+                                rule->is_decoding, rule->weights_output != 0};
         if (rule->is_decoding || fi__has_score_features(rule))
             key = fi__mix_bytes(key, features, sizeof features);
         for (int i = FI__VALUES + 1; detail == FI__EXACT_SIZES && i < anchor->input_count; i++)

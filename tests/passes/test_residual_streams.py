@@ -1,11 +1,12 @@
 """What is stored around the norms of a transformer, and in which type."""
 
 import numpy as np
+import pytest
 from harness import Model, assert_l2, oracle
 from test_passes import filters, noise
 
 
-def three_layers(is_norm_first, gain=1):
+def three_layers(is_norm_first, gain):
     model = Model()
     x = model.input(noise(24, 32))
     for _ in range(3):
@@ -17,15 +18,10 @@ def three_layers(is_norm_first, gain=1):
     return model
 
 
-def test_a_stream_that_grows_stays_in_float32(gpu):
-    model = three_layers(True, gain=40_000)
+@pytest.mark.parametrize("is_norm_first", [True, False])
+def test_a_stream_that_grows_stays_in_float32(gpu, is_norm_first):
+    model = three_layers(is_norm_first, gain=40_000)
     assert_l2(gpu.run(model, "--fp16"), oracle(model), 2e-3)
-
-
-def test_a_sum_that_starts_from_a_norm_is_stored_in_16_bits(cpu):
-    launches = cpu.inspect(three_layers(False), "--fp16", "--tactic=mma")
-    written = [each["operands"][-1]["type"] for each in launches if each["candidates"]]
-    assert written == ["float16"] * 3 + ["float32"]
 
 
 def test_squares_are_not_stored_beside_a_residual(cpu):

@@ -4,7 +4,7 @@ powers of two, so they are exact, and only attention's own arithmetic can differ
 import numpy as np
 import pytest
 from contrib_models import SEEDS, Contrib
-from harness import assert_close, oracle
+from harness import assert_close, assert_l2, oracle
 from rewritten import after_passes
 
 f32 = np.float32
@@ -86,6 +86,18 @@ def test_slices_saturate_where_the_quantizer_removed_an_activation(cpu, tmp_path
     scores = m.node("MatMul", q, m.node("Transpose", k, perm=[0, 2, 1]))
     m.output(m.node("MatMul", m.node("Softmax", scores), v))
     assert_close(after_passes(cpu, m, oracle(m), tmp_path, "90"), oracle(m))
+
+
+@pytest.mark.parametrize(("scale", "zero"), [(1 / 16, -128), (1 / 256, 0)], ids=["Relu", "Clip"])
+def test_scores_saturate_too(cpu, gpu, scale, zero):
+    m = Contrib()
+    q, k, v = (m.input(m.noise(2, TOKENS, WIDTH)) for _ in range(3))
+    scores = m.node("MatMul", q, m.node("Transpose", k, perm=[0, 2, 1]))
+    scores, parameters = m.node("Mul", scores, f32(WIDTH**-0.5)), (f32(scale), np.int8(zero))
+    scores = m.node("DequantizeLinear", m.node("QuantizeLinear", scores, *parameters), *parameters)
+    m.output(m.node("MatMul", m.node("Softmax", m.node("Mul", scores, f32(2))), v))
+    assert [launch["tactic"].split(".")[0] for launch in cpu.inspect(m)] == ["attention"]
+    assert_l2(gpu.run(m), oracle(m), 2 * scale)
 
 
 @pytest.mark.parametrize("flags", [[], ["--fp16"]], ids=str)
