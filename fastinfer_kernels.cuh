@@ -379,7 +379,7 @@ static const char *const fi__lines_attention_decode[] = {
 "// A row is one query of one head. A block has ROWS of those that share a key head, and SLICES warps\n",
 "// for each. The keys are split among `splits` blocks, and go straight from memory to registers. The\n",
 "// parts of the online softmax are merged in a fixed order: within each block, and then by the last\n",
-"// block to finish. If the splits are a CLUSTER, they share out the rows instead, and merge, in\n",
+"// block to finish. If the splits are a CLUSTER, each merges some of the rows instead, through\n",
 "// shared memory.\n",
 "//\n",
 "// Settings: the types Query, Key, Value, Bias, Output and Weight; WIDTH and VALUE_WIDTH, in\n",
