@@ -24720,6 +24720,19 @@ FI__LIB fi__value fi__quantize_products(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_extremes(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 
+/* Whether each axis of a VIEW walks an axis of its own: it neither broadcasts nor slides a window.
+ */
+static inline bool fi__walks_distinct_axes(fi__value view) {
+    unsigned sources = 0;
+    for (int axis = 0; axis < fi__rank(view); axis++) {
+        if (fi__is_unit(view, axis)) continue;
+        unsigned source = 1u << view->as.view.source[axis];
+        if (!view->as.view.step[axis] || sources & source) return false;
+        sources |= source;
+    }
+    return true;
+}
+
 #endif
 #line 8 "src/passes/quantization.h"
 
@@ -26040,14 +26053,7 @@ enum { FI__MOST_REDUCED_WHOLE = 8192 };
 
 static bool fi__only_reorders(fi__value x) {
     if (x->primitive != FI__VIEW) return x->primitive == FI__RESHAPE;
-    unsigned sources = 0;
-    for (int axis = 0; axis < fi__rank(x); axis++) {
-        if (fi__is_unit(x, axis)) continue;
-        unsigned source = 1u << x->as.view.source[axis];
-        if (!x->as.view.step[axis] || sources & source) return false;
-        sources |= source;
-    }
-    return fi__surely_equal(fi__count(x), fi__count(x->inputs[0]));
+    return fi__walks_distinct_axes(x) && fi__surely_equal(fi__count(x), fi__count(x->inputs[0]));
 }
 
 /* How far `x` reaches below zero, or above it. */
@@ -29252,14 +29258,9 @@ static bool fi__visit_maps(fi__reorder_search *search) {
 /* Whether it is a reshape, or a transposition that may crop. */
 static bool fi__is_reordering(fi__value x) {
     if (x->primitive != FI__VIEW) return x->primitive == FI__RESHAPE;
-    unsigned sources = 0;
-    for (int axis = 0; axis < fi__rank(x); axis++) {
-        if (fi__is_unit(x, axis)) continue;
-        unsigned source = 1u << x->as.view.source[axis];
-        if (x->as.view.step[axis] != 1 || sources & source) return false;
-        sources |= source;
-    }
-    return true;
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (!fi__is_unit(x, axis) && x->as.view.step[axis] != 1) return false;
+    return fi__walks_distinct_axes(x);
 }
 
 static bool fi__is_long_run(fi__value x, int axis) {

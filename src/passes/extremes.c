@@ -9,14 +9,7 @@ enum { FI__MOST_REDUCED_WHOLE = 8192 };
 
 static bool fi__only_reorders(fi__value x) {
     if (x->primitive != FI__VIEW) return x->primitive == FI__RESHAPE;
-    unsigned sources = 0;
-    for (int axis = 0; axis < fi__rank(x); axis++) {
-        if (fi__is_unit(x, axis)) continue;
-        unsigned source = 1u << x->as.view.source[axis];
-        if (!x->as.view.step[axis] || sources & source) return false;
-        sources |= source;
-    }
-    return fi__surely_equal(fi__count(x), fi__count(x->inputs[0]));
+    return fi__walks_distinct_axes(x) && fi__surely_equal(fi__count(x), fi__count(x->inputs[0]));
 }
 
 /* How far `x` reaches below zero, or above it. */

@@ -63,14 +63,9 @@ static bool fi__visit_maps(fi__reorder_search *search) {
 /* Whether it is a reshape, or a transposition that may crop. */
 static bool fi__is_reordering(fi__value x) {
     if (x->primitive != FI__VIEW) return x->primitive == FI__RESHAPE;
-    unsigned sources = 0;
-    for (int axis = 0; axis < fi__rank(x); axis++) {
-        if (fi__is_unit(x, axis)) continue;
-        unsigned source = 1u << x->as.view.source[axis];
-        if (x->as.view.step[axis] != 1 || sources & source) return false;
-        sources |= source;
-    }
-    return true;
+    for (int axis = 0; axis < fi__rank(x); axis++)
+        if (!fi__is_unit(x, axis) && x->as.view.step[axis] != 1) return false;
+    return fi__walks_distinct_axes(x);
 }
 
 static bool fi__is_long_run(fi__value x, int axis) {

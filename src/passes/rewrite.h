@@ -62,4 +62,17 @@ FI__LIB fi__value fi__quantize_products(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__recognize_extremes(fi__rewriter *r, fi__value node);
 FI__LIB fi__value fi__split_long_reduction(fi__rewriter *r, fi__value node);
 
+/* Whether each axis of a VIEW walks an axis of its own: it neither broadcasts nor slides a window.
+ */
+static inline bool fi__walks_distinct_axes(fi__value view) {
+    unsigned sources = 0;
+    for (int axis = 0; axis < fi__rank(view); axis++) {
+        if (fi__is_unit(view, axis)) continue;
+        unsigned source = 1u << view->as.view.source[axis];
+        if (!view->as.view.step[axis] || sources & source) return false;
+        sources |= source;
+    }
+    return true;
+}
+
 #endif
