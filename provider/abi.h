@@ -180,6 +180,10 @@ struct OrtEpFactory {
 #define ORT_FUNCTIONS(X) \
     X(0, OrtStatus *, CreateStatus, (int code, const char *message)) \
     X(2, const char *, GetErrorMessage, (const OrtStatus *status)) \
+    X(12, OrtStatus *, CloneSessionOptions, (const OrtSessionOptions *options, \
+      OrtSessionOptions **copy)) \
+    X(49, OrtStatus *, CreateTensorWithDataAsOrtValue, (const OrtMemoryInfo *info, void *data, \
+      size_t bytes, const int64_t *shape, size_t rank, int element, OrtValue **value)) \
     X(51, OrtStatus *, GetTensorMutableData, (OrtValue *value, void **data)) \
     X(55, OrtStatus *, CastTypeInfoToTensorInfo, (const OrtTypeInfo *type, \
       const OrtTensorTypeAndShapeInfo **tensor)) \
@@ -200,10 +204,13 @@ struct OrtEpFactory {
     X(94, void, ReleaseMemoryInfo, (OrtMemoryInfo *info)) \
     X(96, void, ReleaseValue, (OrtValue *value)) \
     X(98, void, ReleaseTypeInfo, (OrtTypeInfo *type)) \
+    X(100, void, ReleaseSessionOptions, (OrtSessionOptions *options)) \
     X(104, OrtStatus *, CastTypeInfoToSequenceTypeInfo, (const OrtTypeInfo *type, \
       const OrtSequenceTypeInfo **sequence)) \
     X(107, OrtStatus *, GetSequenceElementType, (const OrtSequenceTypeInfo *sequence, \
       OrtTypeInfo **element)) \
+    X(150, OrtStatus *, AddInitializer, (OrtSessionOptions *options, const char *name, \
+      const OrtValue *value)) \
     X(193, OrtStatus *, KernelContext_GetGPUComputeStream, (const OrtKernelContext *kernel, \
       void **stream)) \
     X(211, OrtStatus *, CreateOpAttr, (const char *name, const void *data, int count, int kind, \

@@ -49,20 +49,33 @@ static void check_types(job *j, values list) {
     }
 }
 
-static void check_operands(job *j, nodes list) {
+/* Of a weight that AddInitializer replaces, a provider is given the model's own values. */
+static void check_weights(job *j, const settings *s, values reads) {
+    for (size_t i = 0; i < reads.count; i++) {
+        const char *name = value_name(j, reads.items[i]);
+        if (!is_surely_computed(reads.items[i]) && is_replaced(j, s, name))
+            fail(j, ORT_NOT_IMPLEMENTED,
+                 "a provider cannot see \"%.200s\" of AddInitializer: use AddExternalInitializers",
+                 name);
+    }
+}
+
+static void check_operands(job *j, const settings *s, nodes list) {
     for (size_t i = 0; i < list.count; i++) {
-        check_types(j, node_reads(j, list.items[i]));
+        values reads = node_reads(j, list.items[i]);
+        check_weights(j, s, reads);
+        check_types(j, reads);
         check_types(j, node_outputs(j, list.items[i]));
         subgraphs inner = node_subgraphs(j, list.items[i]);
         if (inner.count && ort.version < FIRST_TO_FUSE_CAPTURES)
             fail(j, ORT_NOT_IMPLEMENTED, "taking control flow needs ONNX Runtime 1.27");
         for (size_t at = 0; at < inner.count; at++)
-            check_operands(j, graph_nodes(j, inner.items[at]));
+            check_operands(j, s, graph_nodes(j, inner.items[at]));
     }
 }
 
 typedef struct question {
-    const OrtGraph *graph;
+    const claim *claim;
     nodes some;
     message outline;
 } question;
@@ -70,16 +83,16 @@ typedef struct question {
 static void ask_fastinfer(job *j, void *data) {
     question *q = (question *)data;
     fi_error error;
-    check_operands(j, q->some);
-    write_outline(j, &q->outline, q->graph, q->some);
+    check_operands(j, &q->claim->provider->settings, q->some);
+    write_outline(j, &q->outline, q->claim->graph, q->some);
     if (fi_check_support(q->outline.bytes, q->outline.size, NULL, &error))
         check(j, status_of(&error));
 }
 
 static void release_status(void *status) { ort.ReleaseStatus((OrtStatus *)status); }
 
-static const char *obstacle_among(job *j, const OrtGraph *graph, nodes some) {
-    question q = {graph, some, {NULL, 0, 0}};
+static const char *obstacle_among(job *j, const claim *c, nodes some) {
+    question q = {c, some, {NULL, 0, 0}};
     OrtStatus *refusal = attempt(ask_fastinfer, &q);
     free(q.outline.bytes);
     if (!refusal) return NULL;
@@ -108,7 +121,7 @@ static void link_producers(job *j, const claim *c) {
 
 static void list_candidates(job *j, claim *c) {
     nodes list = graph_nodes(j, c->graph);
-    bool are_all_supported = list.count && !obstacle_among(j, c->graph, list);
+    bool are_all_supported = list.count && !obstacle_among(j, c, list);
     c->all = NEW(candidate, c->count = list.count);
     for (size_t i = 0; i < list.count; i++) {
         candidate *each = &c->all[i];
@@ -120,8 +133,7 @@ static void list_candidates(job *j, claim *c) {
         ORT(Node_GetEpName, each->node, &owner);
         each->is_taken = owner && *owner;
         each->is_engine = !each->is_taken && is_engine_node(j, each->node);
-        if (is_fusable(each) && !are_all_supported)
-            each->obstacle = obstacle_among(j, c->graph, one);
+        if (is_fusable(each) && !are_all_supported) each->obstacle = obstacle_among(j, c, one);
     }
     link_producers(j, c);
 }
@@ -249,9 +261,9 @@ static void note_model_inputs(job *j, provider *p, const OrtGraph *graph) {
 
 /* It asks about a subgraph before the node that holds it, which cannot be taken whole once its
    body has been. */
-static bool is_taken_with_parent(job *j, const OrtGraph *graph, const OrtNode *parent) {
+static bool is_taken_with_parent(job *j, const claim *c, const OrtNode *parent) {
     nodes one = {&parent, 1};
-    return !obstacle_among(j, graph, one);
+    return !obstacle_among(j, c, one);
 }
 
 static void claim_graph(job *j, void *data) {
@@ -260,7 +272,7 @@ static void claim_graph(job *j, void *data) {
     ORT(Graph_GetParentNode, c->graph, &parent);
     if (ort.version < FIRST_TO_CLAIM_TWICE && (parent || c->provider->has_compiled)) return;
     if (!parent) note_model_inputs(j, c->provider, c->graph);
-    else if (is_taken_with_parent(j, c->graph, parent)) return;
+    else if (is_taken_with_parent(j, c, parent)) return;
     list_candidates(j, c);
     do assign_levels(c);
     while (clear_edges(j, c));

@@ -39,7 +39,7 @@ static void release_provider(OrtEpFactory *self, OrtEp *made) {
     lock(&f->lock);
     if (!--p->device->sessions && p->device->gpu) fi_gpu_trim(p->device->gpu);
     unlock(&f->lock);
-    ort.ReleaseKeyValuePairs(p->settings.entries);
+    free_settings(&p->settings);
     for (size_t i = 0; i < p->model_input_count; i++) free(p->model_inputs[i]);
     free(p->model_inputs);
     free(p->pending_warning);

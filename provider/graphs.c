@@ -98,6 +98,13 @@ const char *value_name(job *j, const OrtValueInfo *value) {
     return name;
 }
 
+/* ONNX Runtime has no answer for the operands of a subgraph's parent. */
+bool is_surely_computed(const OrtValueInfo *value) {
+    const OrtNode *producer = NULL;
+    ort.ReleaseStatus(ort.ValueInfo_GetValueProducer(value, &producer, NULL));
+    return producer != NULL;
+}
+
 bool is_constant(job *j, const OrtValueInfo *value) {
     bool answer = false;
     ORT(ValueInfo_IsConstantInitializer, value, &answer);

@@ -67,6 +67,8 @@ void defer(job *j, void (*undo)(void *data), void *data) {
     j->cleanups = latest;
 }
 
+void release_value(void *value) { ort.ReleaseValue((OrtValue *)value); }
+
 void *lasting(job *j, size_t count, size_t size) {
     void *memory = calloc(count ? count : 1, size);
     if (!memory) fail(j, ORT_FAIL, "out of memory");

@@ -123,8 +123,6 @@ static void put_initializer(job *j, const writer *w, const OrtValueInfo *value) 
 
 /* ---- Nodes ---- */
 
-static void release_value(void *value) { ort.ReleaseValue((OrtValue *)value); }
-
 static void put_tensor_attribute(job *j, message *m, const attribute *a) {
     OrtValue *tensor = NULL;
     ORT(OpAttr_GetTensorAttributeAsOrtValue, a->handle, &tensor);

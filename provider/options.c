@@ -1,4 +1,4 @@
-/* The provider's options, which docs/onnxruntime.md lists. */
+/* The provider's options, which docs/onnxruntime.md lists, and what it needs of the session's. */
 #include "provider.h"
 
 #include <ctype.h>
@@ -127,6 +127,7 @@ void read_settings(job *j, settings *s, const OrtSessionOptions *session,
     char *prefix = format(j, "ep.%s.", provider_name);
     for (char *c = prefix; *c; c++)
         if (*c >= 'A' && *c <= 'Z') *c += 'a' - 'A';
+    ORT(CloneSessionOptions, session, &s->session);
     ORT(GetSessionOptionsConfigEntries, session, &s->entries);
     ort.GetKeyValuePairs(s->entries, &keys, &texts, &count);
     for (size_t i = 0; i < count; i++)
@@ -137,4 +138,36 @@ void read_settings(job *j, settings *s, const OrtSessionOptions *session,
     s->saves_engines = strcmp(session_entry(s, "ep.context_enable"), "1") == 0;
     s->embeds_engines = strcmp(session_entry(s, "ep.context_embed_mode"), "1") == 0;
     s->context_path = session_entry(s, "ep.context_file_path");
+}
+
+void free_settings(settings *s) {
+    ort.ReleaseKeyValuePairs(s->entries);
+    ort.ReleaseSessionOptions(s->session);
+}
+
+/* ---- Weights that the session replaces ---- */
+
+static void release_memory_info(void *info) { ort.ReleaseMemoryInfo((OrtMemoryInfo *)info); }
+
+static OrtValue *any_tensor(job *j) {
+    OrtMemoryInfo *host = NULL;
+    OrtValue *tensor = NULL;
+    ORT(CreateMemoryInfo_V2, "Cpu", OrtMemoryInfoDeviceType_CPU, 0, 0, OrtDeviceMemoryType_DEFAULT,
+        0, OrtDeviceAllocator, &host);
+    defer(j, release_memory_info, host);
+    ORT(CreateTensorWithDataAsOrtValue, host, NEW(char, 1), 1, NULL, 0, FI_U8, &tensor);
+    defer(j, release_value, tensor);
+    return tensor;
+}
+
+/* No call lists those weights or gives their values. But a name can be added only once, so we try
+   it on a copy of the options. */
+bool is_replaced(job *j, const settings *s, const char *name) {
+    const OrtValue *tensor = any_tensor(j);
+    OrtSessionOptions *copy = NULL;
+    ORT(CloneSessionOptions, s->session, &copy);
+    OrtStatus *refusal = ort.AddInitializer(copy, name, tensor);
+    ort.ReleaseSessionOptions(copy);
+    ort.ReleaseStatus(refusal);
+    return refusal != NULL;
 }

@@ -66,6 +66,7 @@ OrtStatus *status_of(const fi_error *error); /* NULL if it is none */
 
 /* Has `undo` called when the job ends, however it does. */
 void defer(job *j, void (*undo)(void *data), void *data);
+void release_value(void *value); /* an OrtValue, for defer */
 /* Zeroed. The first lasts until the job ends, and the second until free(). */
 void *scratch(job *j, size_t count, size_t size);
 void *lasting(job *j, size_t count, size_t size);
@@ -116,8 +117,9 @@ OrtStatus *view_tensor(const OrtValue *value, fi_tensor *tensor);
 /* ---- options.c ---- */
 
 typedef struct settings {
-    OrtKeyValuePairs *entries; /* the session's, which own the strings */
-    fi_options options;        /* with no lists */
+    OrtSessionOptions *session; /* a copy */
+    OrtKeyValuePairs *entries;  /* the session's, which own the strings */
+    fi_options options;         /* with no lists */
     uint64_t seed;
     void *stream;
     const char *fp32_nodes, *min_shapes, *max_shapes; /* or NULL */
@@ -127,6 +129,9 @@ typedef struct settings {
 
 void read_settings(job *j, settings *s, const OrtSessionOptions *session,
                    const char *provider_name);
+void free_settings(settings *s);
+/* Whether the session was given a weight of this name by AddInitializer. */
+bool is_replaced(job *j, const settings *s, const char *name);
 fi_names split_at_commas(job *j, const char *text); /* which may be NULL */
 /* Looks an input up in a list such as "x:1x3,y:8". */
 bool find_shape(job *j, const char *list, const char *name, fi_tensor *tensor);
@@ -195,7 +200,8 @@ const char *read_attribute(job *j, const attribute *a, size_t *bytes);
 size_t node_id(job *j, const OrtNode *node);
 const char *node_name(job *j, const OrtNode *node);
 const char *node_operator(job *j, const OrtNode *node);
-const char *value_name(job *j, const OrtValueInfo *value); /* "" for NULL */
+const char *value_name(job *j, const OrtValueInfo *value);     /* "" for NULL */
+bool is_surely_computed(const OrtValueInfo *value);
 bool is_constant(job *j, const OrtValueInfo *value);
 value_type type_of(job *j, const OrtValueInfo *value);
 

@@ -17,12 +17,9 @@ OLDEST_VERSION = 1, 24
 FIRST_TO_TAKE_A_NAME = 1, 25  # of a plugin, in a session's `providers`
 # Private, but what both a session's constructor and set_providers come to.
 HOOK = "_create_inference_session"
-WATCHED = "add_initializer"
 
 # The SessionOptions that have been given a provider, which cannot be taken back, and which one.
 _changed_options: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-# Those that replace a weight by add_initializer, which ONNX Runtime does not show to a provider.
-_replacing_options: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def provider_library() -> str:
@@ -74,17 +71,13 @@ def _own_options(providers: Any, provider_options: Any) -> dict[str, str]:
     return {"user_compute_stream": str(stream)} if stream else {}
 
 
-def _obstacle_in(given: Any) -> str:
-    """Why a session with these SessionOptions cannot use the provider."""
-    if given and given.optimized_model_filepath:
-        return "it saves an optimised model"
-    return "add_initializer replaces its weights" if given in _replacing_options else ""
+def _creator(ort: Any, device: Any, options: Mapping[str, str]) -> Any:
+    real = _unpatched(ort)
 
-
-def _creator(ort: Any, real: Callable[..., None], device: Any, options: Mapping[str, str]) -> Any:
     def create(session: Any, providers: Any, provider_options: Any, *rest: Any) -> None:
-        if obstacle := _obstacle_in(session._sess_options):
-            warnings.warn(f"this session does not use fastinfer, since {obstacle}", stacklevel=3)
+        if session._sess_options and session._sess_options.optimized_model_filepath:
+            message = "this session does not use fastinfer, since it saves an optimised model"
+            warnings.warn(message, stacklevel=3)
             real(session, providers, provider_options, *rest)
             return
         session.disable_fallback()  # a failure must not pass for a slow run on the CPU
@@ -95,24 +88,13 @@ def _creator(ort: Any, real: Callable[..., None], device: Any, options: Mapping[
             _add_to_options(ort, session, device, chosen)
             real(session, None, None, *rest)
 
+    create.unpatched = real  # type: ignore[attr-defined]
     return create
 
 
-def _watcher(real: Callable[..., None]) -> Callable[..., None]:
-    def add_initializer(given: Any, *arguments: Any) -> None:
-        real(given, *arguments)
-        _replacing_options.add(given)
-
-    return add_initializer
-
-
-def _unpatched(owner: type, name: str) -> Any:
-    return getattr(vars(owner)[name], "unpatched", vars(owner)[name])
-
-
-def _patch(owner: type, name: str, method: Any) -> None:
-    method.unpatched = _unpatched(owner, name)
-    setattr(owner, name, method)
+def _unpatched(ort: Any) -> Any:
+    create = vars(ort.InferenceSession)[HOOK]
+    return getattr(create, "unpatched", create)
 
 
 def _check_options(ort: Any, create: Callable[..., None]) -> None:
@@ -147,14 +129,12 @@ def patch_onnxruntime(
         _c.call(_c.gpu_count)
         texts["device_id"] = str(operator.index(device))
         found = _registered_device(ort, PROVIDER, texts["device_id"])
-    create = _creator(ort, _unpatched(ort.InferenceSession, HOOK), found, texts)
+    create = _creator(ort, found, texts)
     _check_options(ort, create)
-    _patch(ort.InferenceSession, HOOK, create)
-    _patch(ort.SessionOptions, WATCHED, _watcher(_unpatched(ort.SessionOptions, WATCHED)))
+    setattr(ort.InferenceSession, HOOK, create)
 
 
 def unpatch_onnxruntime() -> None:
     """Later sessions are ONNX Runtime's own again. Those that exist stay on fastinfer."""
     ort = importlib.import_module("onnxruntime")
-    for owner, name in (ort.InferenceSession, HOOK), (ort.SessionOptions, WATCHED):
-        setattr(owner, name, _unpatched(owner, name))
+    setattr(ort.InferenceSession, HOOK, _unpatched(ort))

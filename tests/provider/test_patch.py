@@ -88,15 +88,6 @@ def test_a_session_that_saves_its_model_is_left_alone(tmp_path):
     assert_close(oracle(tmp_path / "saved.onnx", {"x": X}), oracle(layer()))
 
 
-def test_a_session_whose_weights_are_replaced_is_left_alone():
-    (weight,), other = layer().proto().graph.initializer, np.eye(3, dtype=np.float32)
-    options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(other)
-    with patched("cpu"), pytest.warns(UserWarning, match="add_initializer"):
-        options.add_initializer(weight.name, value)
-        assert_close(InferenceSession(SOURCE, options).run(None, {"x": X})[0], np.maximum(X, 0))
-    ort.SessionOptions().add_initializer(weight.name, value)
-
-
 def test_a_sessions_own_options_count_wherever_the_provider_is_listed():
     with patched("cpu", "fp16", fp16_sums=True, max_shapes={"x": (4, 3)}):
         own = "FastinferExecutionProvider", {"precision": "exact", "fp32_nodes": None}

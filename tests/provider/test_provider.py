@@ -140,6 +140,31 @@ def test_an_initializer_that_a_feed_overrides(place):
         assert agrees(place, model, feed) == ([["Mul"]], [])
 
 
+@pytest.mark.parametrize("more_inputs", ["", ", float[1] w"], ids=["constant", "overridable"])
+def test_nodes_that_read_an_added_initializer_are_left(place, capfd, more_inputs):
+    model = parsed(f"""g (float[3] x{more_inputs}) => (float[3] y)
+        <float[1] w = {{2}}, float[1] b = {{1}}> {{
+        scaled = Mul(x, w)
+        y = Add(scaled, b)
+    }}""")
+    ort.set_default_logger_severity(2)
+    options, value = session_options(), ort.OrtValue.ortvalue_from_numpy(np.float32([7]))
+    options.add_initializer("w", value)
+    for _ in range(2):  # the options stay as they were
+        session = open_session(place, model, options)
+        assert_close(session.run(None, {"x": X[0]})[0], 7 * X[0] + 1)
+        assert division(session) == ([["Add"]], ["Mul"])
+    assert 'Mul "scaled" (a provider cannot see "w" of AddInitializer' in capfd.readouterr().err
+
+
+def test_a_branch_that_reads_an_added_initializer_is_left(place):
+    options, value = session_options(), ort.OrtValue.ortvalue_from_numpy(np.float32([7]))
+    options.add_initializer("scale", value)
+    session = open_session(place, parsed(BRANCHES % "other = Neg(x)"), options)
+    assert_close(session.run(None, {"x": X[0], "is_scaled": np.array(True)})[0], 7 * X[0])
+    assert division(session) == ([["Neg"]], ["If", "Mul"])
+
+
 def test_a_failure_is_an_error_of_that_run_alone(place):
     model = Model()
     model.output(model.node("Gather", X, model.input([0], "index"), name="lookup"))
