@@ -17,7 +17,16 @@ def _names(infos: list[_c.fi_tensor_info]) -> list[str]:
 
 
 def _value_at(device: int, element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
-    return OrtValue((form_of(element_type, shape, device), address, None), device)
+    value = OrtValue((form_of(element_type, shape, device), address, None), device)
+    if not address and value.tensor_size_in_bytes():
+        raise ValueError(f"buffer_ptr cannot be {address} for {value!r}")
+    return value
+
+
+def _checked(value: object) -> OrtValue:
+    if not isinstance(value, OrtValue):
+        raise TypeError(f"only an OrtValue can be bound like this, not {type(value).__name__}")
+    return value
 
 
 class IOBinding:
@@ -37,7 +46,7 @@ class IOBinding:
         """One that is not on the session's device is copied there now."""
         if name not in self._input_names:
             raise ValueError(f"the model's inputs are {list(self._input_names)}, not {name!r}")
-        self._inputs[name] = moved_to(self._model.device, ortvalue, self._stream)
+        self._inputs[name] = moved_to(self._model.device, _checked(ortvalue), self._stream)
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
         self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
@@ -55,7 +64,7 @@ class IOBinding:
         self.bind_ortvalue_input(name, _value_at(device, element_type, shape, buffer_ptr))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._bind_output(name, ortvalue, ortvalue._device)
+        self._bind_output(name, ortvalue, _checked(ortvalue)._device)
         self._results[name] = ortvalue
 
     def bind_output(

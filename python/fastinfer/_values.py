@@ -27,9 +27,13 @@ def gpu_numbered(device: int) -> Gpu:
 
 
 def device_named(device_type: str, device_id: int) -> int:
-    if device_type not in ("cpu", "cuda") or device_id < 0:
-        raise ValueError(f'a device is "cpu", or "cuda" with a number, not {device_type!r}')
-    return _c.FI_DEVICE_CPU if device_type == "cpu" else device_id
+    if device_type == "cpu":
+        return _c.FI_DEVICE_CPU
+    if device_type != "cuda" or device_id < 0:
+        raise ValueError(
+            f'a device is "cpu", or "cuda" with a number, not {device_type!r} {device_id}'
+        )
+    return device_id
 
 
 def form_of(element_type: Any, shape: Sequence[int], device: int) -> Form:

@@ -71,13 +71,19 @@ def test_mistakes_are_named_and_the_binding_stays_usable():
         (lambda: binding.bind_output("sum", "dml"), "'dml'"),
         (lambda: binding.bind_output("sum", buffer_ptr=8), "needs its element_type"),
         (lambda: binding.bind_input("y", "cpu", 0, 1, [-1], 8), "the shape"),
+        (lambda: binding.bind_output("sum", "cpu", 0, 1, X.shape, 0), "buffer_ptr cannot be 0"),
+        (lambda: binding.bind_output("sum", "cuda", -1), "'cuda' -1"),
         (lambda: session.run_with_iobinding(binding), r"\['y'\] are not bound"),
         (lambda: on_cpu(fastinfer).run_with_iobinding(binding), "another session"),
         (lambda: small.update_inplace(X), "cannot take"),
     ]:
         with pytest.raises(ValueError, match=message):
             mistake()
-    binding.bind_cpu_input("y", X)
+    for bind, name in (binding.bind_ortvalue_input, "y"), (binding.bind_ortvalue_output, "sum"):
+        with pytest.raises(TypeError, match="not ndarray"):
+            bind(name, X)
+    binding.bind_input("y", "cpu", 0, 1, (0, 3), 0)
+    binding.bind_input("y", "cpu", -1, 1, X.shape, X.ctypes.data)  # PyTorch's number for the CPU
     binding.bind_ortvalue_output("sum", small)
     with pytest.raises(ValueError, match=r'"sum" of shape \[2, 3\]'):
         session.run_with_iobinding(binding)
