@@ -155,5 +155,9 @@ class OrtValue:
         array = self.numpy()
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle takes the elements, since the address would dangle."""
+        return self.ortvalue_from_numpy, (self.numpy().copy(), self.device_name(), self._device)
+
     def __repr__(self) -> str:
         return f"OrtValue({self.data_type()}, {self.shape()}, {self.device_name()})"

@@ -1,5 +1,6 @@
 """Queues and bindings on a GPU. test_bindings.py runs this file, in a process set up for one."""
 
+import copy
 import ctypes
 import gc
 
@@ -101,6 +102,13 @@ def test_values_are_fed_back_on_the_gpu_at_addresses_that_recur():
     del session, binding, value
     gc.collect()
     assert_close(shared.get(), 3 * X)
+
+
+def test_a_copy_of_a_value_outlives_it():
+    other = copy.deepcopy(OrtValue.ortvalue_from_numpy(X, "cuda"))
+    OrtValue.ortvalue_from_numpy(-X, "cuda")
+    assert other.device_name() == "cuda"
+    assert_close(other.numpy(), X)
 
 
 def test_another_librarys_memory_is_bound_in_place_and_may_be_both_input_and_output():

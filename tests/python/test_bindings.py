@@ -1,5 +1,7 @@
 """IOBinding and OrtValue, beside ONNX Runtime's own; and through bindings_on_gpu.py on a GPU."""
 
+import copy
+import pickle
 import subprocess
 import sys
 import warnings
@@ -90,6 +92,14 @@ def test_mistakes_are_named_and_the_binding_stays_usable():
     binding.bind_output("sum")
     session.run_with_iobinding(binding)
     assert_close(binding.copy_outputs_to_cpu()[0], 2 * X)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_value_has_memory_of_its_own(duplicate):
+    value = fastinfer.OrtValue.ortvalue_from_numpy(X.copy())
+    other = duplicate(value)
+    value.update_inplace(-X)
+    assert_close(other.numpy(), X)
 
 
 def test_asking_for_the_cpu_provider_warns_once():
