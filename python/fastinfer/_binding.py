@@ -1,6 +1,6 @@
 """IOBinding: a run's inputs and outputs, given by name beforehand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,11 @@ def _checked(value: object) -> OrtValue:
     return value
 
 
+def _hold(context: Context, values: Iterable[OrtValue]) -> None:
+    """Until the context's queued runs have ended. A bare address is the caller's to keep."""
+    context.in_flight.update(value for value in values if value._view[2] is not None)
+
+
 class IOBinding:
     """It belongs to one thread at a time."""
 
@@ -47,6 +52,8 @@ class IOBinding:
         if name not in self._input_names:
             raise ValueError(f"the model's inputs are {list(self._input_names)}, not {name!r}")
         self._inputs[name] = moved_to(self._model.device, _checked(ortvalue), self._stream)
+        if self._queue and ortvalue._device == _c.FI_DEVICE_CPU:
+            self._queue.in_flight.clear()  # the copy has waited for the stream
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
         self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
@@ -127,7 +134,7 @@ class IOBinding:
             self._contexts.call((self._stream, None), self._start, self._views(), waits)
             return
         self._queue = self._queue or Context(model, self._seed).use((self._stream, None))
-        self._queue.in_flight.update(self._inputs.values())
+        _hold(self._queue, self._inputs.values())
         self._start(self._queue, self._views(), waits)
 
     def _views(self) -> list[View]:
@@ -161,5 +168,5 @@ class IOBinding:
             results[name] = value
             (_, outputs[position].memory, _), outputs[position].data, _ = value._view
         if not waits:
-            context.in_flight.update(results.values())
+            _hold(context, results.values())
         return results

@@ -122,6 +122,20 @@ def test_another_librarys_memory_is_bound_in_place_and_may_be_both_input_and_out
     assert_close(x.get(), 6 * X)
 
 
+def test_a_loop_that_never_synchronizes_its_binding_holds_no_more():
+    session, y, addresses = difference(), cupy.asarray(X), set()
+    binding = session.io_binding()
+    binding.bind_output("difference", "cuda")
+    for i in range(8):
+        binding.bind_cpu_input("x", i * X)
+        addresses.add(binding._inputs["x"].data_ptr())
+        for _ in range(3):
+            binding.bind_input("y", "cuda", 0, np.float32, X.shape, y.data.ptr)
+            session.run_with_iobinding(binding, without_waiting())
+    assert len(addresses) == 2 and len(binding._queue.in_flight) == 2
+    assert_close(binding.get_outputs()[0].numpy(), 6 * X)
+
+
 def test_bound_run_is_captured():
     stream = cupy.Stream()
     cupy.exported.append(stream)  # it must outlive the session
