@@ -64,6 +64,8 @@ def _add_to_options(ort: Any, session: Any, device: Any, options: dict[str, str]
 
 def _own_options(providers: Any, provider_options: Any) -> dict[str, str]:
     """Those of a session's that count: all that are meant for us, or else only its stream."""
+    if not providers:
+        return {}
     every = dict(_onnxruntime.with_options(providers, provider_options))
     if PROVIDER in every:
         return _texts_of(every[PROVIDER])
@@ -81,7 +83,7 @@ def _creator(ort: Any, device: Any, options: Mapping[str, str]) -> Any:
             real(session, providers, provider_options, *rest)
             return
         session.disable_fallback()  # a failure must not pass for a slow run on the CPU
-        chosen = {**options, **_own_options(providers or (), provider_options or ())}
+        chosen = {**options, **_own_options(providers, provider_options)}
         if _version_of(ort) >= FIRST_TO_TAKE_A_NAME:
             real(session, [(device.ep_name, chosen)], None, *rest)
         else:

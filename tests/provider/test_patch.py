@@ -97,6 +97,12 @@ def test_a_sessions_own_options_count_wherever_the_provider_is_listed():
             InferenceSession(SOURCE, providers=["CUDAExecutionProvider", own])
 
 
+def test_options_with_no_providers_are_ignored_as_they_are_without_the_patch():
+    with patched("cpu"):
+        session = InferenceSession(SOURCE, provider_options=[{"device_id": 3}])
+    assert session.get_providers() == [REFERENCE, CPU]
+
+
 def test_bytes_with_a_folder_of_weights(tmp_path):
     path, options = tmp_path / "model.onnx", ort.SessionOptions()
     onnx.save(layer(400).proto(), path, save_as_external_data=True)
