@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from harness import assert_l2, oracle
 from libraries import USES, kokoro, kokoro_onnx
-from provider_sessions import open_session, outputs_of, patched
+from provider_sessions import RECORD_DIVISION, division, open_session, outputs_of, patched
 
 LIMIT = 1e-3
 
@@ -18,13 +18,20 @@ on_each_device = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def providers(monkeypatch):
-    """The first provider of the session, for each run."""
-    seen = []
+def sessions(monkeypatch):
+    """Those that have run. Each records which provider has each node."""
+    seen, create = set(), onnxruntime.InferenceSession.__init__
+
+    def recording(session, path_or_bytes, sess_options=None, *arguments, **keywords):
+        sess_options = sess_options or onnxruntime.SessionOptions()
+        sess_options.add_session_config_entry(RECORD_DIVISION, "1")
+        create(session, path_or_bytes, sess_options, *arguments, **keywords)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", recording)
     for name in "run", "run_with_iobinding":
 
         def spy(session, *arguments, real=getattr(onnxruntime.InferenceSession, name), **keywords):  # noqa: B008
-            seen.append(session.get_providers()[0])
+            seen.add(session)
             return real(session, *arguments, **keywords)
 
         monkeypatch.setattr(onnxruntime.InferenceSession, name, spy)
@@ -33,14 +40,15 @@ def providers(monkeypatch):
 
 @pytest.mark.parametrize("use", USES, ids=lambda use: use.__name__)
 @on_each_device
-def test_library(place, use, providers, capfd):
+def test_library(place, use, sessions):
     with mock.patch.dict(os.environ):  # ultralytics hides the GPUs when it is asked for the CPU
         expected = use()
-    providers.clear()
+    sessions.clear()
     with patched(place), mock.patch.dict(os.environ):
         actual = use()
-    assert providers and all(name.startswith("Fastinfer") for name in providers)
-    assert "left to ONNX Runtime" not in capfd.readouterr().err
+    assert sessions
+    for partitions, left in map(division, sessions):
+        assert partitions and not left
     for ours, theirs in zip(actual, expected, strict=True):
         if isinstance(theirs, str):
             assert ours == theirs

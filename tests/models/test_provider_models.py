@@ -17,6 +17,13 @@ def is_plain(info):
     return info.type.tensor_type.elem_type in (*range(1, 8), *range(9, 14))
 
 
+def loads_on_its_own(model):
+    try:
+        return bool(ort.InferenceSession(model.SerializeToString(), session_options()))
+    except Exception:
+        return False
+
+
 def outcome_of(place, case):
     graph, options = case.model.graph, session_options()
     if not counts(case) or not all(map(is_plain, [*graph.input, *graph.output])):
@@ -25,7 +32,7 @@ def outcome_of(place, case):
     try:
         session = open_session(place, case.model, options)
     except Exception as error:
-        assert "fastinfer" not in str(error), error
+        assert "fastinfer" not in str(error).lower() and not loads_on_its_own(case.model), error
         return "refused by ONNX Runtime"
     judge(case, outputs_of(session, inputs_of(case)))
     return "partly on ONNX Runtime's CPU" if division(session)[1] else "passed"

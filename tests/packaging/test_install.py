@@ -22,11 +22,14 @@ print(session.run(None, {"image": numpy.ones((1, 3, 96, 96), "float32")})[0].sha
 del session  # the emulator takes what is left at exit for a leak
 """
 PATCHED_PROGRAM = """
-import fastinfer, numpy, onnxruntime
-fastinfer.patch_onnxruntime("cpu")
+import fastinfer, numpy, onnxruntime, sys
+fastinfer.patch_onnxruntime(eval(sys.argv[1]), tuning=False)
 session = onnxruntime.InferenceSession("classifier.onnx")
 (logits,) = session.run(None, {"image": numpy.ones((1, 3, 96, 96), "float32")})
-print(session.get_providers()[0].removesuffix("ExecutionProvider"), logits.shape)
+name = session.get_providers()[0]
+print(name.removesuffix("ExecutionProvider"), logits.shape)
+del session
+onnxruntime.unregister_execution_provider_library(name)
 """
 
 
@@ -158,7 +161,7 @@ def test_pip(clone, project, tmp_path, way):
     for program in [python.with_name("fastinfer")], [python, "-m", "fastinfer"]:
         assert "Conv" in call(project, *program, "inspect", "classifier.onnx", "--arch=sm_80")
     pip_install(python, f"onnxruntime=={onnxruntime.__version__}")
-    assert call(project, python, "-c", PATCHED_PROGRAM) == "FastinferReference (1, 10)\n"
+    assert call(project, python, "-c", PATCHED_PROGRAM, "'cpu'") == "FastinferReference (1, 10)\n"
 
 
 # ---- A GPU with no toolkit: an emulated driver for CUDA 12, and wheels that hold the emulator ----
@@ -203,6 +206,8 @@ def test_extra_brings_wheels_that_the_package_finds(clone, project, tmp_path, dr
     pip_install(python, f"{clone}[cuda12]", **driver_only)
     variables = driver_only | sanitized_python()
     assert call(project, python, "-c", PYTHON_PROGRAM, "0", **variables) == "(1, 10)\n"
+    pip_install(python, f"onnxruntime=={onnxruntime.__version__}")
+    assert call(project, python, "-c", PATCHED_PROGRAM, "0", **variables) == "Fastinfer (1, 10)\n"
 
 
 def test_make_takes_only_the_wheels_that_are_missing(clone, driver_only):

@@ -7,6 +7,8 @@ import fastinfer
 import onnxruntime as ort
 from harness import serialized
 
+RECORD_DIVISION = "session.record_ep_graph_assignment_info"
+
 
 @contextlib.contextmanager
 def patched(place, precision="exact", **options):
@@ -21,7 +23,7 @@ def session_options(**entries):
     """The entries are those whose names start with `ep.`, without that."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.add_session_config_entry(RECORD_DIVISION, "1")
     for name, value in entries.items():
         options.add_session_config_entry(f"ep.{name}", str(value))
     return options
