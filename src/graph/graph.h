@@ -162,6 +162,10 @@ static inline int fi__matrix_operands(fi__value x) {
 static inline bool fi__is_decoding(fi__value x) {
     return x->primitive == FI__ATTENTION && x->as.attention.is_decoding;
 }
+static inline bool fi__adds_mask(fi__value attention) {
+    int mask = attention->as.attention.mask;
+    return mask && attention->inputs[mask]->type != FI_BOOL;
+}
 static inline fi__value fi__filter_mask(fi__value x) {
     return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
 }

@@ -209,8 +209,17 @@ typedef struct fi__conv_rule {
 
 enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 8 };
 
+/* Where a quantized file's levels end. It does nothing if the two are equal. */
+typedef struct fi__score_clamp {
+    double least, most;
+} fi__score_clamp;
+
+/* What is clamped: a scaled product, a score with its bias, and that with a mask of floats. */
+enum { FI__PRODUCT_CLAMP, FI__BIAS_CLAMP, FI__MASK_CLAMP, FI__SCORE_CLAMPS };
+
 /* For each head, softmax(scores) times values. A score is scale * query . key, capped, or `fill`
-   where the mask says so, plus the bias. The heads of a whole batch are numbered together.
+   where the mask says so, plus the bias. A mask of float32 is instead added after the bias, which
+   must then have a clamp. The heads of a whole batch are numbered together.
 
    Queries, keys and values are [matrices, position, width]. The bias and the mask, which follow
    them if they exist, are [matrices, query or 1, key or 1], and the inputs after those are
@@ -221,7 +230,7 @@ typedef struct fi__attention_rule {
     fi__size sharing[FI__MOST_ATTENTION_INPUTS], merged_heads, diagonal;
     double scale, fill; /* the scale is positive */
     double cap;         /* unless it is 0, a scaled product `x` becomes cap * tanh(x / cap) */
-    double least, most; /* unless they are equal, it is first clamped to these */
+    fi__score_clamp clamps[FI__SCORE_CLAMPS];
     /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
        the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
      */
@@ -246,11 +255,16 @@ typedef struct fi__attention_rule {
     int is_weights;  /* the result is the softmax, [heads, query, key] */
 } fi__attention_rule;
 
-static inline bool fi__clamps_scores(const fi__attention_rule *rule) {
-    return rule->least < rule->most;
+static inline bool fi__has_clamp(const fi__attention_rule *rule, int which) {
+    return rule->clamps[which].least < rule->clamps[which].most;
+}
+static inline double fi__clamped_score(const fi__score_clamp *clamp, double x) {
+    if (clamp->least == clamp->most) return x;
+    return x < clamp->least ? clamp->least : x > clamp->most ? clamp->most : x;
 }
 static inline bool fi__bends_scores(const fi__attention_rule *rule) {
-    return rule->cap > 0 || fi__clamps_scores(rule);
+    return rule->cap > 0 || fi__has_clamp(rule, FI__PRODUCT_CLAMP) ||
+           fi__has_clamp(rule, FI__BIAS_CLAMP);
 }
 static inline bool fi__has_score_features(const fi__attention_rule *rule) {
     return fi__bends_scores(rule) || rule->begins || rule->ends || rule->sinks;

@@ -10,7 +10,11 @@
 constexpr int RUN = 4 * LANES, KEYS = RUNS * RUN;
 constexpr int ROWS = 2 * BLOCKS; // a thread's queries
 // Whether scores reach the softmax in the model's units, and not as bare products.
-constexpr bool IS_MASKED = BIAS_ROWS || MASK_ROWS || HAS_CLAMP || HAS_CAP || HAS_SINKS;
+constexpr bool IS_MASKED = BIAS_ROWS || MASK_ROWS || CLAMPS_PRODUCT || HAS_CAP || HAS_SINKS;
+
+#if !ADDS_MASK
+typedef u8 MaskElement;
+#endif
 
 // A thread's part of a warp's matrix, as the tensor cores leave it.
 template <int TILES> struct Sums {
@@ -67,8 +71,8 @@ template <class T, int COUNT, bool IS_SPLIT> struct Mask {
 struct Masks {
     const Arguments &a;
     const int head, first_query;
-    Mask<u8, MASK_ROWS, MASK_IS_SPLIT> mask{MATRIX(mask), a.mask_stride, a.mask_key_stride,
-                                            a.mask_is_aligned != 0};
+    Mask<MaskElement, MASK_ROWS, MASK_IS_SPLIT> mask{MATRIX(mask), a.mask_stride, a.mask_key_stride,
+                                                     a.mask_is_aligned != 0};
 #if COMPUTES_BIAS
     Fetched fetched[RUNS][ROWS];
 
@@ -117,14 +121,16 @@ struct Masks {
         get_bias(biases, run, row, key, last_lane);
         EACH_LANE (l) {
             float &score = scores.at(row, run * LANES + l), fill = a.fill;
-#if HAS_CLAMP || HAS_CAP
+#if CLAMPS_PRODUCT || HAS_CAP
             score = scaled<IS_HALF<Element>>(a, score) + biases[l];
 #else
             score = BIAS_ROWS ? fmaf(score, a.scale, biases[l]) : score * a.scale;
 #endif
-            if (BIAS_ROWS && !FILLS_LAST) fill += biases[l];
-            if (MASK_ROWS && (mask.at(run, row, l, l > last_lane) != 0) == FILLS_WHERE)
-                score = fill;
+            score = saturated(a, score);
+            if (BIAS_ROWS && !FILLS_LAST) fill = saturated(a, fill + biases[l]);
+            if (!MASK_ROWS) continue;
+            const MaskValue own = mask.at(run, row, l, l > last_lane);
+            score = !ADDS_MASK && own == FILLS_WHERE ? fill : plus_mask(a, score, own);
         }
     }
 

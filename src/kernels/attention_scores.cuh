@@ -1,12 +1,18 @@
 // What all attention kernels share. See fi__attention_rule for the meaning of a score.
 //
-// Macros, each set only where it holds: HAS_CLAMP, HAS_CAP, HAS_SINKS, HAS_BEGINS, HAS_ENDS and
-// HAS_UNMASKED.
+// Macros, each set only where it holds: CLAMPS_PRODUCT, CLAMPS_BIAS, ADDS_MASK, HAS_CAP, HAS_SINKS,
+// HAS_BEGINS, HAS_ENDS and HAS_UNMASKED. With ADDS_MASK comes the type MaskElement.
 #pragma once
 #include "common.cuh"
 
-#ifndef HAS_CLAMP
-#define HAS_CLAMP 0
+#ifndef CLAMPS_PRODUCT
+#define CLAMPS_PRODUCT 0
+#endif
+#ifndef CLAMPS_BIAS
+#define CLAMPS_BIAS 0
+#endif
+#ifndef ADDS_MASK
+#define ADDS_MASK 0
 #endif
 #ifndef HAS_CAP
 #define HAS_CAP 0
@@ -44,8 +50,8 @@ DEVICE float relative_weight(float score, float shift) {
 
 // The score of a product, before any mask.
 template <bool IS_ROUGH> DEVICE float scaled(const Arguments &a, float product) {
-#if HAS_CLAMP
-    product = fminf(fmaxf(product, a.least_product), a.most_product);
+#if CLAMPS_PRODUCT
+    product = fminf(fmaxf(product, a.product_least), a.product_most);
 #endif
 #if HAS_CAP
     const float x = product * a.scale_over_cap;
@@ -54,6 +60,28 @@ template <bool IS_ROUGH> DEVICE float scaled(const Arguments &a, float product) 
     return product * a.scale;
 #endif
 }
+
+// Of a score or a fill, once it has its bias.
+DEVICE float saturated(const Arguments &a, float score) {
+#if CLAMPS_BIAS
+    score = fminf(fmaxf(score, a.bias_least), a.bias_most);
+#endif
+    return score;
+}
+
+// Of a score that has its bias.
+DEVICE float plus_mask(const Arguments &a, float score, float mask) {
+#if ADDS_MASK
+    score = fminf(fmaxf(score + mask, a.mask_least), a.mask_most);
+#endif
+    return score;
+}
+
+#if ADDS_MASK
+typedef float MaskValue;
+#else
+typedef bool MaskValue;
+#endif
 
 struct KeyRange {
     int begin, end;

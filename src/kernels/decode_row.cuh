@@ -2,10 +2,14 @@
 #pragma once
 #include "decode_softmax.cuh"
 
+#if !ADDS_MASK
+typedef bool MaskElement;
+#endif
+
 // What a row's masks say of a key.
 struct Masks {
     float bias;
-    bool mask;
+    MaskValue mask;
 };
 
 struct Row {
@@ -54,15 +58,16 @@ struct Operands : Cache {
     DEVICE Masks masks_at(int key, bool is_wanted) const {
         return {mask_at<Bias, BIAS_IS_SPLIT>(biases, a.bias_stride, a.bias_key_stride, key,
                                              HAS_BIAS && is_wanted),
-                mask_at<bool, MASK_IS_SPLIT>(masks, a.mask_stride, a.mask_key_stride, key,
-                                             HAS_MASK && is_wanted)};
+                mask_at<MaskElement, MASK_IS_SPLIT>(masks, a.mask_stride, a.mask_key_stride, key,
+                                                    HAS_MASK && is_wanted)};
     }
 
     // In the model's own order and units, so that a finite mask swallows the product as it does
     // there.
     DEVICE float score_of(float product, Masks at) const {
-        if (HAS_MASK && at.mask == FILLS_WHERE) return FILLS_LAST ? a.fill : a.fill + at.bias;
-        return scaled<false>(a, product) + at.bias;
+        if (HAS_MASK && !ADDS_MASK && at.mask == FILLS_WHERE)
+            return FILLS_LAST ? a.fill : saturated(a, a.fill + at.bias);
+        return plus_mask(a, saturated(a, scaled<false>(a, product) + at.bias), at.mask);
     }
 
     DEVICE void keep_score(int key, float score) const {

@@ -121,10 +121,10 @@ static bool fi__split_causal_mask(fi__attention_match *m, int input, fi__value *
         fi__size_max(fi__size_min(split.diagonal, m->keys), fi__size_times(m->queries, -1));
     /* A finite score still counts in a row that has no better, as under padding on the left. */
     bool fill_hides = rule->fill == -INFINITY;
-    rule->ends_at_diagonal =
-        input == rule->mask
-            ? fill_hides && fi__is_filled_with(sides[1], rule->fills_where)
-            : fi__is_filled_with(sides[1], -INFINITY) && (!rule->fills_last || fill_hides);
+    bool hides = input == rule->mask
+                     ? fill_hides && fi__is_filled_with(sides[1], rule->fills_where)
+                     : fi__is_filled_with(sides[1], -INFINITY) && (!rule->fills_last || fill_hides);
+    rule->ends_at_diagonal = hides && fi__can_hide_keys(m);
     return true;
 }
 

@@ -28,6 +28,7 @@ typedef struct fi__attention_match {
        `counted` is the comparison that says so. */
     fi__value values, counted;
     fi__value row_scaling; /* of the bare scores, which moves to the queries */
+    fi__score_clamp clamp; /* of the levels passed since the last bias, in the softmax's units */
 } fi__attention_match;
 
 /* Whether `x` has no more users than the `uses` that the match accounts for. */
@@ -40,6 +41,11 @@ static inline bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
    Exact precision does, and so leaves such attention unfused. */
 static inline bool fi__drops_rounding(const fi__attention_match *m, fi__value x) {
     return m->r->schedule->precision != FI_PRECISION_EXACT && fi__is_round_trip(x);
+}
+
+/* Not once a score saturates after its bias: no key then has a weight of 0. */
+static inline bool fi__can_hide_keys(const fi__attention_match *m) {
+    return !fi__has_clamp(&m->rule, FI__BIAS_CLAMP);
 }
 
 /* ---- attention_softmax.c ---- */

@@ -1,5 +1,5 @@
 /* Recognises what happens to attention's scores between the first product and the softmax: scales,
-   a soft cap, biases and masks. */
+   a soft cap, biases, masks, and the saturation of levels. */
 #include "passes/attention.h"
 
 #include <float.h>
@@ -114,7 +114,8 @@ static bool fi__are_worth_taking(const fi__attention_match *m, const fi__key_ran
 static bool fi__take_ranges(fi__attention_match *m, fi__value *mask, bool hides_where,
                             const fi__shape *scores) {
     bool may_gain = m->is_step || m->counted || m->is_capped || m->sinks.value;
-    if (!may_gain || !scores->rank || (m->mask.value && m->rule.fill != -INFINITY) ||
+    if (!may_gain || !fi__can_hide_keys(m) || !scores->rank ||
+        (m->mask.value && m->rule.fill != -INFINITY) ||
         !fi__surely_equal(scores->dims[scores->rank - 1], m->keys))
         return false;
     fi__key_ranges ranges = fi__find_key_ranges(m->g, *mask, hides_where, m->counted);
@@ -175,6 +176,7 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
     fi__is_uniform(where->inputs[fills_where ? 1 : 2], &fill);
     fill.real *= m->rule.scale;
     if (fabs(fill.real) > FLT_MAX) fill.real *= INFINITY;
+    fill.real = fi__clamped_score(&m->clamp, fill.real);
     for (int depth = 0; depth < FI__LONGEST_WALK && fi__is_map(x, FI__NOT);
          depth++, x = x->inputs[0]) {
         m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
@@ -184,32 +186,61 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
         fills_where = false;
     if (!x) return true;
     if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
-    else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
+    else if (m->mask.value->type != FI_BOOL || fill.real != m->rule.fill ||
+             (follows_bias && !(isinf(fill.real) && fi__can_hide_keys(m))))
+        return false;
     if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
     fi__join_mask(m->g, &m->mask, m->rule.fills_where ? FI__OR : FI__AND, x, &where->shape);
     return true;
 }
 
-static bool fi__is_scaled_product(const fi__value *step) {
-    double factor = 1;
-    while (fi__is_view(*step) || fi__is_map_with(*step, FI__RETYPES) ||
-           fi__match_scaling(*step, &factor))
-        step++;
-    return (*step)->primitive == FI__MATMUL;
+/* ---- Levels. Scores are not rounded to them, but do saturate: a quantizer leaves the work of a
+   Relu or a Clip to that. Each function returns whether the kernels can do the same. ---- */
+
+static bool fi__is_clamping(const fi__attention_match *m) { return m->clamp.least < m->clamp.most; }
+
+static bool fi__take_levels(fi__attention_match *m, fi__value round_trip) {
+    fi__level_range range;
+    if (m->row_scaling || !fi__range_of_round_trip(round_trip, &range)) return false;
+    if (isinf(range.step)) return true; /* as calibrated on masks whose sum overflows */
+    /* Levels that span a mask are so coarse that all true scores may round to the highest. */
+    fi__score_clamp own = {
+        fi__clamped_score(&m->clamp, range.lowest * m->rule.scale),
+        fi__clamped_score(&m->clamp, (range.highest + range.step / 2) * m->rule.scale)};
+    m->clamp = own;
+    return fi__is_clamping(m);
 }
 
-/* Scores are not rounded to their levels, but do saturate: a quantizer leaves the work of a Relu or
-   a Clip to that. False if that seems to have happened where the kernel cannot clamp. */
-static bool fi__take_saturation(fi__attention_match *m, const fi__value *step) {
-    fi__attention_rule *rule = &m->rule;
-    fi__level_range range;
-    if (!fi__range_of_round_trip(*step, &range)) return true;
-    if (m->row_scaling || !fi__is_scaled_product(step)) return !fi__may_stand_for_clip(*step);
-    bool is_first = !fi__clamps_scores(rule);
-    rule->least = fmax(range.lowest * rule->scale, is_first ? -INFINITY : rule->least);
-    rule->most = fmin(range.highest * rule->scale, is_first ? INFINITY : rule->most);
-    return fi__clamps_scores(rule);
+static double fi__before_cap(double score, double cap) {
+    return cap * atanh(fmin(fmax(score / cap, -1), 1));
 }
+
+static bool fi__take_cap(fi__attention_match *m) {
+    m->rule.cap = m->rule.scale;
+    if (!fi__is_clamping(m)) return true;
+    m->clamp.least = fi__before_cap(m->clamp.least, m->rule.cap);
+    m->clamp.most = fi__before_cap(m->clamp.most, m->rule.cap);
+    return fi__is_clamping(m);
+}
+
+/* Of the bias that is taken next. It cannot join a later one, which becomes a mask of floats. */
+static bool fi__take_bias_clamp(fi__attention_match *m) {
+    const fi__score_clamp no_clamp = FI__ZERO;
+    fi__attention_rule *rule = &m->rule;
+    if (!fi__is_clamping(m)) return true;
+    if (m->bias.value) {
+        if (m->mask.value) return false;
+        m->mask = m->bias;
+        m->mask.value = fi__cast(m->g, m->bias.value, FI_F32);
+        m->bias.value = NULL;
+        rule->clamps[FI__MASK_CLAMP] = rule->clamps[FI__BIAS_CLAMP];
+    }
+    rule->clamps[FI__BIAS_CLAMP] = m->clamp;
+    m->clamp = no_clamp;
+    return true;
+}
+
+/* ---- The whole path ---- */
 
 bool fi__take_path(fi__attention_match *m) {
     bool has_inner_bias = false;
@@ -224,14 +255,16 @@ bool fi__take_path(fi__attention_match *m) {
         if (m->row_scaling == *step &&
             !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
             return false;
-        if (fi__is_round_trip(*step) && !fi__take_saturation(m, step)) return false;
+        if (fi__is_round_trip(*step) && !fi__take_levels(m, *step)) return false;
         m->rule.scale *= factor;
-        if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
+        if (fi__is_map(*step, FI__TANH) && !fi__take_cap(m)) return false;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
             return false;
         if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
+        if (!fi__take_bias_clamp(m)) return false;
         fi__take_bias(m, step[0], step[1]);
         has_inner_bias = m->mask.value != NULL;
     }
+    m->rule.clamps[FI__PRODUCT_CLAMP] = m->clamp;
     return true;
 }

@@ -1,15 +1,21 @@
 /* Recognises the softmax of attention, however it is spelled. */
 #include "passes/attention.h"
 
-/* The value under reshapes, casts and rounding. `uses`, those expected of the uppermost, is
- * updated. */
+/* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
 static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
-    for (;; x = x->inputs[0], *uses = 1) {
-        bool rounds = fi__drops_rounding(m, x) && fi__has_one_use(m->r, x->inputs[0]);
-        if (!(rounds || x->primitive == FI__RESHAPE || fi__is_float_cast(x)) ||
-            !fi__absorb(m, x, *uses))
+    while ((x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses))
+        x = x->inputs[0], *uses = 1;
+    return x;
+}
+
+/* The same for the softmax's result, which may be rounded too. A kernel never holds that, and so
+   cannot saturate it either. */
+static fi__value fi__skip_rounding(fi__attention_match *m, fi__value x, int *uses) {
+    for (;; x = x->inputs[0]->inputs[0], *uses = 1) {
+        x = fi__skip_conversions(m, x, uses);
+        if (!fi__drops_rounding(m, x) || !fi__absorb(m, x, *uses) ||
+            !fi__absorb(m, x->inputs[0], 1))
             return x;
-        if (rounds) fi__absorb(m, x = x->inputs[0], 1);
     }
 }
 
@@ -93,16 +99,16 @@ static fi__value fi__match_sinks(fi__attention_match *m, fi__value x, int *uses)
 }
 
 fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
-    x = fi__skip_conversions(m, x, uses);
+    x = fi__skip_rounding(m, x, uses);
     if (fi__match_nan_guard(m, x, *uses)) {
         m->rule.zeroes_nan_rows = true;
         *uses = 3;
-        x = fi__skip_conversions(m, x->inputs[2], uses);
+        x = fi__skip_rounding(m, x->inputs[2], uses);
     }
     bool has_sinks = fi__drops_last_column(m, x) && fi__absorb(m, x, *uses);
     if (has_sinks) {
         *uses = 1;
-        x = fi__skip_conversions(m, x->inputs[0], uses);
+        x = fi__skip_rounding(m, x->inputs[0], uses);
     }
     m->columns = fi__size_plus(m->keys, has_sinks);
     fi__value weights = fi__match_normalization(m, x);

@@ -68,7 +68,7 @@ static fi__value fi__is_unmasked(const fi__attention_match *m, fi__value bias,
 
 void fi__bound_mask(fi__attention_match *m) {
     bool is_bounded = m->begins.value || m->ends.value || m->rule.ends_at_diagonal;
-    if (is_bounded || !fi__is_long_work(m)) return;
+    if (is_bounded || !fi__can_hide_keys(m) || !fi__is_long_work(m)) return;
     fi__graph *g = m->g;
     fi__score_mask term = fi__hiding_term(m);
     if (!fi__is_worth_bounding(m, &term)) return;

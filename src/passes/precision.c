@@ -55,7 +55,9 @@ static bool fi__is_spelled_out_product(fi__value node) {
 }
 
 static bool fi__is_bias(fi__value node, int input) {
-    return node->primitive == FI__ATTENTION && input && input == node->as.attention.bias;
+    return node->primitive == FI__ATTENTION && input &&
+           (input == node->as.attention.bias ||
+            (input == node->as.attention.mask && fi__adds_mask(node)));
 }
 
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {

@@ -26,20 +26,28 @@ static bool fi__is_in_range(const fi__attending *at, int64_t key) {
            (!rule->ends || key < fi__attended(at, rule->ends, at->query, 0).integer);
 }
 
-/* In float32, since a mask counts on swallowing the product, and two masks on overflowing. */
-static float fi__attention_score(const fi__attending *at, int64_t key) {
+static float fi__unbiased_score(const fi__attending *at, int64_t key) {
     const fi__attention_rule *rule = &at->node->as.attention;
-    float bias = rule->bias ? (float)fi__attended(at, rule->bias, at->query, key).real : 0;
-    if (rule->mask &&
-        (fi__attended(at, rule->mask, at->query, key).integer != 0) == rule->fills_where)
-        return (float)rule->fill + (rule->fills_last ? 0 : bias);
     double product = 0;
     for (int64_t i = 0; i < fi__actual_dim(at->node->inputs[FI__KEYS], 2); i++)
         product += fi__attended(at, FI__QUERIES, at->query, i).real *
                    fi__attended(at, FI__KEYS, key, i).real;
-    product *= rule->scale;
-    if (fi__clamps_scores(rule)) product = fmin(fmax(product, rule->least), rule->most);
-    return (float)(rule->cap > 0 ? rule->cap * tanh(product / rule->cap) : product) + bias;
+    product = fi__clamped_score(&rule->clamps[FI__PRODUCT_CLAMP], product * rule->scale);
+    return (float)(rule->cap > 0 ? rule->cap * tanh(product / rule->cap) : product);
+}
+
+/* In float32, since a mask counts on swallowing the product, and two masks on overflowing. */
+static float fi__attention_score(const fi__attending *at, int64_t key) {
+    const fi__attention_rule *rule = &at->node->as.attention;
+    bool adds_mask = fi__adds_mask(at->node);
+    bool fills = rule->mask && !adds_mask &&
+                 (fi__attended(at, rule->mask, at->query, key).integer != 0) == rule->fills_where;
+    if (fills && rule->fills_last) return (float)rule->fill;
+    float score = fills ? (float)rule->fill : fi__unbiased_score(at, key);
+    if (rule->bias) score += (float)fi__attended(at, rule->bias, at->query, key).real;
+    score = (float)fi__clamped_score(&rule->clamps[FI__BIAS_CLAMP], score);
+    if (adds_mask) score += (float)fi__attended(at, rule->mask, at->query, key).real;
+    return (float)fi__clamped_score(&rule->clamps[FI__MASK_CLAMP], score);
 }
 
 /* Fills in the softmax, and returns whether the row is to be all zeros. */

@@ -82,8 +82,9 @@ static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_til
 /* Those in which a step's masks wait. */
 static int64_t fi__mask_registers(const fi__attention_problem *p, const fi__attention_tile *tile) {
     int bias_bytes = p->computes_bias ? p->fetched_bias_bytes : (int)sizeof(float);
+    int mask_bytes = fi__adds_mask(p->node) ? (int)sizeof(float) : 2;
     return fi__mask_rows(p, tile, p->rule->bias) * tile->keys * bias_bytes / 16 +
-           fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
+           fi__mask_rows(p, tile, p->rule->mask) * tile->keys * mask_bytes / 16;
 }
 
 /* The others that live through a step. Addresses and fragments in flight need the rest. */

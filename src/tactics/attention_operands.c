@@ -2,6 +2,8 @@
 
 #include "tactics/tile.h"
 
+#include <math.h>
+
 /* ---- Finding the inputs ---- */
 
 /* Of a memref of `x` itself. Axes of size 1 get no stride, and so broadcast. */
@@ -201,16 +203,31 @@ static void fi__pass_row_input(fi__kernel_desc *d, const char *macro, const char
     fi__pass_attention_input(d, name, p, input);
 }
 
+/* The kernel clamps a product before it scales it. */
+static void fi__pass_clamp(fi__kernel_desc *d, const char *macro, const char *name,
+                           const fi__attention_rule *rule, int which) {
+    const fi__score_clamp *clamp = &rule->clamps[which];
+    double scale = which == FI__PRODUCT_CLAMP ? rule->scale : 1;
+    fi__set_macro(d, macro, 1);
+    d->prefix = name;
+    fi__pass_float(d, "_least", (float)(fi__clamped_score(clamp, -INFINITY) / scale));
+    fi__pass_float(d, "_most", (float)(fi__clamped_score(clamp, INFINITY) / scale));
+    d->prefix = NULL;
+}
+
 static void fi__pass_score_features(fi__kernel_desc *d, const fi__attention_problem *p) {
     const fi__attention_rule *rule = p->rule;
     fi__pass_row_input(d, "HAS_BEGINS", "begin", p, rule->begins);
     fi__pass_row_input(d, "HAS_ENDS", "end", p, rule->ends);
     fi__pass_row_input(d, "HAS_UNMASKED", "unmasked", p, rule->unmasked);
     fi__pass_row_input(d, "HAS_SINKS", "sink", p, rule->sinks);
-    if (fi__clamps_scores(rule)) {
-        fi__set_macro(d, "HAS_CLAMP", 1);
-        fi__pass_float(d, "least_product", (float)(rule->least / rule->scale));
-        fi__pass_float(d, "most_product", (float)(rule->most / rule->scale));
+    if (fi__has_clamp(rule, FI__PRODUCT_CLAMP))
+        fi__pass_clamp(d, "CLAMPS_PRODUCT", "product", rule, FI__PRODUCT_CLAMP);
+    if (fi__has_clamp(rule, FI__BIAS_CLAMP))
+        fi__pass_clamp(d, "CLAMPS_BIAS", "bias", rule, FI__BIAS_CLAMP);
+    if (fi__adds_mask(p->node)) {
+        fi__pass_clamp(d, "ADDS_MASK", "mask", rule, FI__MASK_CLAMP);
+        fi__set_type(d, "MaskElement", p->inputs[rule->mask].memref.type);
     }
     if (rule->cap == 0) return;
     fi__set_macro(d, "HAS_CAP", 1);

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from byte_products import E4M3, E5M2, Products
 from compilers.test_kernels import check_compiles, nvrtc
+from passes.test_rounded_scores import FUSED, RoundedScores
 
 __all__ = ["nvrtc"]
 
@@ -36,6 +37,10 @@ def test_a_requantized_product_with_a_residual(nvrtc, cpu, architecture, tactic,
     y = m.node("Add", m.node("Add", y, channels), residual)
     m.output(m.node("QuantizeLinear", y, scale, np.zeros((), left)))
     check_forced(nvrtc, cpu, m, tactic, architecture, "--fp16")
+
+
+def test_attention_whose_scores_saturate(nvrtc, cpu):
+    check_forced(nvrtc, cpu, RoundedScores(FUSED["swin"]), "attention.wgmma", "sm_90a", "--fp16")
 
 
 @pytest.mark.parametrize(
