@@ -44,9 +44,6 @@ typedef struct fi__level_range {
 
 /* False unless it is known. */
 FI__LIB bool fi__range_of_round_trip(fi__value round_trip, fi__level_range *range);
-/* Quantizers remove a Relu or a Clip, and leave its work to the saturation of the next levels. True
-   if those of this round trip start at 0, or span less than the ones that its input has. */
-FI__LIB bool fi__may_stand_for_clip(fi__value round_trip);
 
 /* ---- scaled_products.c ---- */
 

@@ -53,13 +53,6 @@ bool fi__range_of_round_trip(fi__value round_trip, fi__level_range *range) {
     return fi__range_of_levels(round_trip, round_trip->inputs[0]->type, range);
 }
 
-bool fi__may_stand_for_clip(fi__value round_trip) {
-    fi__value source = fi__view_base(round_trip->inputs[0]->inputs[0]);
-    fi__level_range own, given;
-    if (!fi__range_of_round_trip(round_trip, &own)) return false;
-    return own.lowest >= 0 || (fi__range_of_decoded(source, &given) && !fi__spans(&own, &given));
-}
-
 static bool fi__span_their_pieces(const fi__levels *levels, fi__value quantize) {
     fi__value concat = quantize->inputs[0];
     fi__level_range whole, own;

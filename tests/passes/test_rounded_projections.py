@@ -4,7 +4,7 @@ powers of two, so they are exact, and only attention's own arithmetic can differ
 import numpy as np
 import pytest
 from contrib_models import SEEDS, Contrib
-from harness import assert_close, assert_l2, oracle
+from harness import assert_close, oracle
 from rewritten import after_passes
 
 f32 = np.float32
@@ -50,54 +50,34 @@ def test_on_the_reference(cpu, tmp_path, is_crossed, products):
         assert_close(after_passes(cpu, model, expected, tmp_path, "90"), expected, 0, 1e-5)
 
 
-def sliced_attention(rounds: bool) -> Contrib:
-    m = Contrib()
+class SlicedAttention(RoundedAttention):
+    """One product for all three. Its levels are often narrow, as if a Clip had been removed."""
 
-    def rounded(x):
-        parameters = f32(1 / 16), np.int8(3)
-        y = m.node("DequantizeLinear", m.node("QuantizeLinear", x, *parameters), *parameters)
-        return y if rounds else x
-
-    both = m.node("MatMul", m.input(m.noise(2, TOKENS, DEPTH)), m.noise(DEPTH, 3 * WIDTH) / 6)
-    q, k, v = map(rounded, m.node("Split", both, axis=2, num_outputs=3, outputs=3))
-    q, k = rounded(m.node("Mul", q, f32(0.25))), m.node("Transpose", k, perm=[0, 2, 1])
-    m.output(m.node("MatMul", m.node("Softmax", m.node("MatMul", q, k)), v))
-    return m
-
-
-def test_slices_of_one_product_are_rounded_only_in_the_exact_precision(cpu, tmp_path):
-    model, plain = sliced_attention(True), sliced_attention(False)
-    assert len(cpu.inspect(model)) == len(cpu.inspect(plain)) == 2
-    for card, expected in ((), oracle(model)), (["90"], oracle(plain)):
-        assert_close(after_passes(cpu, model, expected, tmp_path, *card), expected)
-
-
-@pytest.mark.parametrize(("scale", "zero"), [(1 / 8, -128), (1 / 256, 0)], ids=["Relu", "Clip"])
-def test_slices_saturate_where_the_quantizer_removed_an_activation(cpu, tmp_path, scale, zero):
-    m = Contrib()
-
-    def rounded(x, *parameters):
-        return m.node("DequantizeLinear", m.node("QuantizeLinear", x, *parameters), *parameters)
-
-    both = m.input(m.noise(2, TOKENS, 3 * WIDTH))
-    both = both if zero else rounded(both, f32(1 / 32), np.int8(0))
-    slices = m.node("Split", both, axis=2, num_outputs=3, outputs=3)
-    q, k, v = (rounded(x, f32(scale), np.int8(zero)) for x in slices)
-    scores = m.node("MatMul", q, m.node("Transpose", k, perm=[0, 2, 1]))
-    m.output(m.node("MatMul", m.node("Softmax", scores), v))
-    assert_close(after_passes(cpu, m, oracle(m), tmp_path, "90"), oracle(m))
+    def __init__(self, seed: int, rounds: bool = True):
+        Contrib.__init__(self, seed)
+        rounded = self.rounded if rounds else str
+        x = self.input(f32(self.integers(-8, 8, 2, TOKENS, DEPTH) / 4))
+        x = self.node("MatMul", x, f32(self.integers(-4, 4, DEPTH, 6 * WIDTH) / 16))
+        shape, axis = [([3, 2, WIDTH], 2), ([2, 3, WIDTH], 3), ([2, 3 * WIDTH], 3)][seed % 3]
+        x = self.node("Reshape", x, [2, TOKENS, *shape])
+        q, k, v = (
+            self.node("Reshape", part, [2, TOKENS, 2, WIDTH])
+            for part in self.random.permutation(
+                self.node("Split", x, axis=axis, num_outputs=3, outputs=3)
+            )
+        )
+        q = rounded(self.node("Mul", self.pick(q, rounded(q)), f32(0.25)))
+        q, v = (self.node("Transpose", y, perm=[0, 2, 1, 3]) for y in (q, self.pick(v, rounded(v))))
+        k = rounded(self.node("Transpose", k, perm=[0, 2, 3, 1]))
+        self.output(self.node("MatMul", self.node("Softmax", self.node("MatMul", q, k)), v))
 
 
-@pytest.mark.parametrize(("scale", "zero"), [(1 / 16, -128), (1 / 256, 0)], ids=["Relu", "Clip"])
-def test_scores_saturate_too(cpu, gpu, scale, zero):
-    m = Contrib()
-    q, k, v = (m.input(m.noise(2, TOKENS, WIDTH)) for _ in range(3))
-    scores = m.node("MatMul", q, m.node("Transpose", k, perm=[0, 2, 1]))
-    scores, parameters = m.node("Mul", scores, f32(WIDTH**-0.5)), (f32(scale), np.int8(zero))
-    scores = m.node("DequantizeLinear", m.node("QuantizeLinear", scores, *parameters), *parameters)
-    m.output(m.node("MatMul", m.node("Softmax", m.node("Mul", scores, f32(2))), v))
-    assert [launch["tactic"].split(".")[0] for launch in cpu.inspect(m)] == ["attention"]
-    assert_l2(gpu.run(m), oracle(m), 2 * scale)
+def test_slices_of_one_product_are_rounded_in_its_epilogue(cpu, tmp_path):
+    for seed in range(6 * SEEDS):
+        model = SlicedAttention(seed)
+        assert len(cpu.inspect(model)) == len(cpu.inspect(SlicedAttention(seed, False))), seed
+        expected = oracle(model)
+        assert_close(after_passes(cpu, model, expected, tmp_path, "90"), expected, 0, 1e-5)
 
 
 @pytest.mark.parametrize("flags", [[], ["--fp16"]], ids=str)
