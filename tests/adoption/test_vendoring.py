@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 from harness import ROOT, assert_l2, oracle
+from sanitized_python import sanitized_python
 from toolkit import nvcc
 
 SHIPPED = ["fastinfer.h", "fastinfer_kernels.cuh", "onnx_mini.h"]
@@ -46,7 +47,14 @@ def assert_runs_alone(folder, device, **environment):
     assert_l2(np.array(process.stdout.split(), np.float32), expected, 1e-4)
 
 
-@pytest.mark.parametrize("prelude", ["", SYSTEM_HEADERS], ids=["first", "after_system_headers"])
+def test_one_command_builds_a_program_that_needs_no_source_file(cpu, gpu, tmp_path):
+    call(tmp_path, *C99, *vendor(tmp_path, ".c"), "-o", "program", "-lm")
+    assert_runs_alone(tmp_path, cpu)
+    # Like Python, it lacks the runtimes that the emulator needs.
+    runtimes = {} if gpu.is_real else sanitized_python()
+    assert_runs_alone(tmp_path, gpu, FASTINFER_CACHE_DIR=tmp_path / "cache", **runtimes)
+
+
 @pytest.mark.parametrize(
     ("compiler", "suffix"),
     [
@@ -56,19 +64,13 @@ def assert_runs_alone(folder, device, **environment):
         pytest.param(["nvcc"], ".cu", id="nvcc_cu"),
     ],
 )
-def test_one_command_builds_a_program(cpu, tmp_path, compiler, suffix, prelude):
-    sources = vendor(tmp_path, suffix, prelude + IMPLEMENTATION)
+def test_the_implementation_may_follow_system_headers(cpu, tmp_path, compiler, suffix):
+    """It comes first in the other tests here, and for nvcc in the examples."""
+    sources = vendor(tmp_path, suffix, SYSTEM_HEADERS + IMPLEMENTATION)
     libraries = ["-lm"] if compiler is C99 else []
     compiler = [nvcc()] if compiler == ["nvcc"] else compiler
     call(tmp_path, *compiler, *sources, "-o", "program", *libraries)
     assert_runs_alone(tmp_path, cpu)
-
-
-def test_kernels_compile_with_no_source_file(gpu, tmp_path):
-    # The emulator's libraries need the sanitizers' runtime in the program.
-    sanitizers = [] if gpu.is_real else ["-fsanitize=address,undefined"]
-    call(tmp_path, *C99, *sanitizers, *vendor(tmp_path, ".c"), "-o", "program", "-lm")
-    assert_runs_alone(tmp_path, gpu, FASTINFER_CACHE_DIR=tmp_path / "cache")
 
 
 @pytest.mark.parametrize(
