@@ -16,8 +16,10 @@ test-provider-abi: build/libfastinfer_onnxruntime.so emulator $(call python_tool
 	ONNXRUNTIME_PREFIX=$(ONNXRUNTIME_PREFIX) \
 	$(PYTHON) -m pytest tests/provider/native/against_headers.py $(PYTEST_ARGS)
 
+# The variable lets ONNX Runtime load node tests of an opset that it has not released.
 test-provider-models: python/fastinfer/libfastinfer.so $(call python_tools,bench)
 	$(PYTHON) -m bench.zoo
+	ALLOW_RELEASED_ONNX_OPSET_ONLY=0 \
 	$(PYTHON) -m pytest tests/models/test_provider_models.py $(PYTEST_ARGS)
 
 build/libraries/libraries.txt: tests/models/libraries.txt | $(call python_tools,bench)
