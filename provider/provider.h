@@ -200,7 +200,7 @@ const char *read_attribute(job *j, const attribute *a, size_t *bytes);
 size_t node_id(job *j, const OrtNode *node);
 const char *node_name(job *j, const OrtNode *node);
 const char *node_operator(job *j, const OrtNode *node);
-const char *value_name(job *j, const OrtValueInfo *value);     /* "" for NULL */
+const char *value_name(job *j, const OrtValueInfo *value); /* "" for NULL */
 bool is_surely_computed(const OrtValueInfo *value);
 bool is_constant(job *j, const OrtValueInfo *value);
 value_type type_of(job *j, const OrtValueInfo *value);
