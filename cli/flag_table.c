@@ -23,7 +23,7 @@ const command_row command_table[] = {
 #define ANY_SHAPE "a model takes any shape that it declares"
 #define BY_NEED "memory is taken as it is needed"
 #define ONE_WAIT "runs are timed by events on the GPU, however the host waits"
-#define QUANTISE "export a quantised model, or give --fp16"
+#define QUANTIZE "export a quantized model, or give --fp16"
 #define OWN_FORMATS "inputs and outputs keep the model's types and layout"
 #define NO_PLUGINS "TensorRT's plugins cannot be loaded"
 #define ON_GPU "weights stay on the GPU"
@@ -251,11 +251,11 @@ const flag_row flag_table[] = {
     IGNORE("--cpuOnly", "inspect plans with no GPU"),
 
     SECTION("Flags of trtexec that are refused"),
-    REFUSE("--int8", QUANTISE),
-    REFUSE("--int4", QUANTISE),
-    REFUSE("--fp8", QUANTISE),
-    REFUSE("--best", QUANTISE),
-    REFUSE("--calib", QUANTISE),
+    REFUSE("--int8", QUANTIZE),
+    REFUSE("--int4", QUANTIZE),
+    REFUSE("--fp8", QUANTIZE),
+    REFUSE("--best", QUANTIZE),
+    REFUSE("--calib", QUANTIZE),
     REFUSE("--inputIOFormats", OWN_FORMATS),
     REFUSE("--outputIOFormats", OWN_FORMATS),
     REFUSE("--plugins", NO_PLUGINS),

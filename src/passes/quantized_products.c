@@ -177,7 +177,7 @@ static fi__value fi__quantize_product(fi__rewriter *r, fi__value product) {
         return fi__product_of_steps(r, product, &a, &b);
     }
     fi__value packed = fi__pack_weight(r, product);
-    if (has_left != has_right && !packed) why = "only one of its operands is quantised to 8 bits";
+    if (has_left != has_right && !packed) why = "only one of its operands is quantized to 8 bits";
     g->origin = x ? origin : product->origin;
     return fi__product_of_floats(g, product, x ? x : product->inputs[0], packed, why);
 }

@@ -1,4 +1,4 @@
-"""The 8-bit floats and 4-bit types, operators on bits, and linear quantisation."""
+"""The 8-bit floats and 4-bit types, operators on bits, and linear quantization."""
 
 import re
 
@@ -307,10 +307,10 @@ FLOATS, BYTES = np.ones((2, 6), f32), np.ones((6, 6), np.uint8)
         ("QuantizeLinear", [FLOATS, FLOATS], {"block_size": 2}, "blocks need 2x3"),
         ("QuantizeLinear", [FLOATS, FLOATS], {"block_size": 2**62}, "blocks need 2x1"),
         ("QuantizeLinear", [FLOATS, FLOATS], {"block_size": -1}, "negative"),
-        ("QuantizeLinear", [FLOATS, f32(1), f32(0)], {}, "cannot quantise to float32"),
+        ("QuantizeLinear", [FLOATS, f32(1), f32(0)], {}, "cannot quantize to float32"),
         ("QuantizeLinear", [FLOATS, f32(1)], {"output_dtype": 26}, "unsupported node"),
         ("DequantizeLinear", [BYTES, f32(1), np.int8(0)], {}, "is int8, not uint8"),
-        ("DequantizeLinear", [FLOATS, f32(1)], {}, "cannot dequantise"),
+        ("DequantizeLinear", [FLOATS, f32(1)], {}, "cannot dequantize"),
         ("MatMulInteger", [FLOATS, BYTES], {}, "not 8-bit"),
         ("MatMulInteger", [BYTES, BYTES, BYTES], {}, "does not fit"),
         ("MatMulInteger", [np.uint8(1), BYTES], {}, "scalar"),

@@ -200,7 +200,7 @@ static fi__value fi__packed_table(fi__graph *g, const fi__onnx_call *call, int a
         call, is_bytes || ((table->type == FI_I4 || table->type == FI_U4) && m.packing.bits == 4),
         "a table of %s does not hold codes of %d bits", fi_type_name(table->type), m.packing.bits);
     FI__REQUIRE(call, !is_bytes || m.packing.bits == 8 || axis == fi__rank(table) - 1,
-                "packed bytes must be quantised along their last axis");
+                "packed bytes must be quantized along their last axis");
     FI__REQUIRE(call, fi__is_float(call->in[SCALES]->type), "its scales are %s, not floats",
                 fi_type_name(call->in[SCALES]->type));
     fi__value rows = fi__runs_along(g, call, 0, table, axis, fi__dim(table, axis));

@@ -173,7 +173,7 @@ static fi__value fi__import_quantize(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     fi_type type =
         fi__type_attribute(call, "output_dtype", call->in[2] ? call->in[2]->type : FI_U8);
-    FI__REQUIRE(call, fi__grid_of(type), "cannot quantise to %s", fi_type_name(type));
+    FI__REQUIRE(call, fi__grid_of(type), "cannot quantize to %s", fi_type_name(type));
     fi_type precision = fi__type_attribute(call, "precision", call->in[1]->type);
     if (!fi__is_float(precision)) precision = FI_F64;
     fi_type counting = fi__counting_type(precision, type);
@@ -210,7 +210,7 @@ static fi__value fi__import_dequantize(fi__graph *g, const fi__onnx_call *call) 
     fi__value x = call->in[0], scale = call->in[1];
     fi_type type = fi__type_attribute(call, "output_dtype", scale->type);
     FI__REQUIRE(call, (fi__grid_of(x->type) || x->type == FI_I32) && fi__is_float(type),
-                "cannot dequantise %s to %s", fi_type_name(x->type), fi_type_name(type));
+                "cannot dequantize %s to %s", fi_type_name(x->type), fi_type_name(type));
     fi_type counting = scale->type == type ? fi__counting_type(type, x->type) : FI_F32;
     fi__value zero = fi__zero_point(g, call, 2, x->type, counting);
     fi__granularity how = fi__read_granularity(g, call, fi__cast(g, scale, counting), zero);

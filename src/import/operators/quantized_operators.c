@@ -33,7 +33,7 @@ static fi__value fi__import_fp8_quantize(fi__graph *g, const fi__onnx_call *call
 static fi__value fi__import_fp8_dequantize(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], scale = fi__single_parameter(g, call, call->in[1]);
     FI__REQUIRE(call, (x->type == FI_U8 || x->type == FI_F8_E4M3FN) && fi__is_float(scale->type),
-                "cannot dequantise %s to %s", fi_type_name(x->type), fi_type_name(scale->type));
+                "cannot dequantize %s to %s", fi_type_name(x->type), fi_type_name(scale->type));
     if (fi__is_map(x, FI__BITCAST) && x->inputs[0]->type == FI_F8_E4M3FN) x = x->inputs[0];
     return fi__dequantize(g, fi__bitcast(g, x, FI_F8_E4M3FN), scale, NULL, scale->type);
 }
