@@ -314,7 +314,8 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
     if (rule->weights_output) weights = fi__under_reshapes(weights);
     fi__value scores = fi__match_softmax(m, weights, &uses);
     fi__value first = scores ? fi__trace_scores(m, scores, uses, 0) : NULL;
-    if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2)) ||
+    if (!first || fi__may_clip_softmax(m) ||
+        !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2)) ||
         !fi__count_queries(m, first, scores, second))
         return NULL;
 

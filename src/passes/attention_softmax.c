@@ -8,14 +8,20 @@ static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *
     return x;
 }
 
-/* The same for the softmax's result, which may be rounded too. A kernel never holds that, and so
-   cannot saturate it either. */
+static bool fi__levels_end_below_one(fi__value round_trip) {
+    fi__level_range range;
+    return fi__range_of_round_trip(round_trip, &range) && range.lowest == 0 &&
+           range.highest + range.step < 1;
+}
+
+/* The same for the softmax's result, which may be rounded too. */
 static fi__value fi__skip_rounding(fi__attention_match *m, fi__value x, int *uses) {
     for (;; x = x->inputs[0]->inputs[0], *uses = 1) {
         x = fi__skip_conversions(m, x, uses);
         if (!fi__drops_rounding(m, x) || !fi__absorb(m, x, *uses) ||
             !fi__absorb(m, x->inputs[0], 1))
             return x;
+        m->has_narrow_softmax |= fi__levels_end_below_one(x);
     }
 }
 
@@ -116,4 +122,15 @@ fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
     *uses = 1;
     x = fi__skip_shift(m, weights->inputs[0], uses);
     return has_sinks ? fi__match_sinks(m, x, uses) : x;
+}
+
+/* ONNX Runtime removes a Clip only after an operator that it quantizes, and only into asymmetric
+   levels. It gives those of a softmax the range 0 to 1 otherwise. A bare product's scores are no
+   sign that it quantized the softmax, since they are rounded in files that quantize only products.
+ */
+bool fi__may_clip_softmax(const fi__attention_match *m) {
+    const fi__value *step = m->path;
+    while (fi__is_view(*step)) step++;
+    if (!m->has_narrow_softmax || !fi__is_round_trip(*step)) return false;
+    return fi__view_base((*step)->inputs[0]->inputs[0])->primitive != FI__MATMUL;
 }

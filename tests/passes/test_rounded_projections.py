@@ -85,3 +85,9 @@ def test_on_the_gpu(gpu, flags):
     for seed in range(2 * SEEDS):
         model = RoundedAttention(10 * len(flags) + seed)
         assert_close(gpu.run(model, *flags), oracle(model), 0, 4e-3, f"seed {seed}")
+
+
+def test_slices_on_the_gpu(gpu):
+    for seed in range(SEEDS * (6 if gpu.is_real else 1)):
+        model = SlicedAttention(seed)
+        assert_close(gpu.run(model), oracle(model), 0, 4e-3, f"seed {seed}")

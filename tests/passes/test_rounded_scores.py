@@ -3,10 +3,12 @@ quantizer leaves the work of a Relu or a Clip to that. The levels here are narro
 only their ends matter."""
 
 import numpy as np
+import onnx
 import pytest
 from contrib_models import SEEDS, Contrib
 from gpu.test_attention_decode import STATE, expected_of, run_steps
-from harness import assert_close, oracle
+from harness import assert_close, assert_l2, oracle
+from quantized_models import Network, quantized
 from rewritten import after_passes
 
 f32 = np.float32
@@ -86,6 +88,23 @@ def test_random_forms(cpu, tmp_path):
         steps = random.choice(["scale", "rows", "cap", "bias", "bias", "causal", "hidden"], 3)
         text = "".join(step + random.choice([" ", " ", ","]) for step in ["", *steps])
         check_on_the_reference(cpu, RoundedScores(text, seed), tmp_path)
+
+
+@pytest.mark.parametrize("clipped", ["nothing", "scores", "softmax"])
+def test_a_clip_that_the_quantizer_removes(cpu, tmp_path, clipped):
+    m = Network()
+    q, k, v = (m.input(m.noise(HEADS, KEYS, WIDTH)) for _ in range(3))
+    x = m.node("MatMul", m.node("Mul", q, f32(0.5)), m.node("Transpose", k, perm=[0, 2, 1]))
+    x = m.node("Add", x, m.input(m.noise(HEADS, 1, KEYS)))
+    x = m.node("Softmax", m.node("Clip", x, f32(-2), f32(2)) if clipped == "scores" else x)
+    m.output(
+        m.node("MatMul", m.node("Clip", x, f32(0), f32(0.3)) if clipped == "softmax" else x, v)
+    )
+    file, expected = quantized(m, "qdq", tmp_path), oracle(m)
+    assert "Clip" not in [node.op_type for node in onnx.load(file).graph.node]
+    tactics = [launch["tactic"].split(".")[0] for launch in cpu.inspect(file, inputs=m.feeds)]
+    assert ("attention" in tactics) == (clipped != "softmax")
+    assert_l2(after_passes(cpu, file, expected, tmp_path, "90", inputs=m.feeds), expected, 0.05)
 
 
 @pytest.mark.parametrize("form", ["gpt2", "swin"])
