@@ -53,10 +53,21 @@ static fi__coordinates fi__walk_across(fi__kernel_desc *desc, const fi__walk *pl
     return place;
 }
 
+/* Where one vector holds a pixel, all that follows from a lane's channel is known to the compiler.
+ */
+static int fi__map_lanes(const fi__shape *shape, const fi__memref *order) {
+    if (!shape->rank) return 1;
+    int lanes = fi__lanes_for(order->type), pixel = fi__channel_alignment(order->type);
+    fi__size channels = shape->dims[order->inner];
+    bool fills_one = fi__is_channels_last(shape->rank, order->inner) && fi__is_fixed(channels) &&
+                     fi__pin(channels) > FI__CHANNEL_ALIGNMENT && fi__pin(channels) <= pixel;
+    return fills_one ? pixel : lanes;
+}
+
 /* `across` is the axis that is contiguous in the source, if it is known. */
 static fi__kernel_desc fi__begin_map(fi__lowering *l, const fi__shape *shape,
                                      const fi__memref *order, int across, fi__coordinates *place) {
-    int lanes = shape->rank ? fi__lanes_for(order->type) : 1;
+    int lanes = fi__map_lanes(shape, order);
     fi__walk walk = {*shape, order->inner, lanes, fi__is_channels_last(shape->rank, order->inner)};
     fi__kernel_desc desc = fi__plain_desc(l, "map", lanes, NULL);
     desc.skeleton = FI__MAP_SKELETON;
