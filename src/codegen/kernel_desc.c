@@ -6,8 +6,10 @@ enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 
 static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char *name, int size,
                                 fi__size bits) {
-    fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
-                       bits, NULL,      false, NULL, 0};
+    int alignment = FI__MIN(size, 64); /* that of a TensorMap */
+    fi__field field = {
+        type, d->prefix, name,  size, (d->argument_bytes + alignment - 1) & -alignment,
+        bits, NULL,      false, NULL, 0};
     FI__RESERVE(d->program->job, d->program->memory, d->fields, FI__USUAL_FIELDS);
     d->argument_bytes = field.at + size;
     FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);

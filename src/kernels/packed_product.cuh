@@ -6,7 +6,7 @@
 // which takes its own 128 bytes of a stage's depth.
 //
 // Settings: those of packed.cuh, ROWS, WARPS, SPLITS, STAGES, STAGE_BYTES, FETCH_AHEAD, OCCUPANCY,
-// and the macros WGMMA_ROWS, which is ROWS or else 0 for mma.sync, and HAS_WINDOWS.
+// and the macros WGMMA_ROWS, which is ROWS or else 0 for mma.sync, HAS_WINDOWS and USES_TMA.
 #include "copies.cuh"
 #include "packed.cuh"
 
@@ -52,7 +52,6 @@ WGMMA_FROM_REGISTERS(256, 128, "{%131, %132, %133, %134}")
 // clang-format on
 
 DEVICE u32 first_stage() { return aligned_shared_memory(); }
-DEVICE void publish_stage() { publish_shared_memory(); }
 
 // It returns once the turn before is done.
 DEVICE void multiply(Sums &sums, Fragments &weights, u32 panel, int turn) {
@@ -73,7 +72,6 @@ DEVICE void settle(Sums &sums) {
 #else
 
 DEVICE u32 first_stage() { return shared_address(shared_memory()); }
-DEVICE void publish_stage() {}
 DEVICE void settle(Sums &) {}
 
 DEVICE void round_operand(u32 (&words)[4]) {
@@ -153,17 +151,80 @@ template <class T> struct ScalingCopier : Copier<OUTPUTS / SCALE_RUN, STAGE_BLOC
 #include "packed_windows.cuh"
 #endif
 
+#if USES_TMA
+
+// One thread asks for the left operand's panels. Each place for a stage has a barrier.
+struct Left {
+    const Arguments &a;
+    const int first_row;
+
+    struct Pending {
+        DEVICE void land() {}
+    };
+
+    static DEVICE u32 barrier(u32 stage) {
+        return first_stage() + STAGES * STAGE_BYTES + stage % STAGES * 8;
+    }
+
+    DEVICE void prepare() const {
+        if (threadIdx.x) return;
+        prefetch_map(a.left);
+        UNROLL for (int stage = 0; stage < STAGES; stage++) init_barrier(barrier(stage), 1);
+        publish_shared_memory();
+    }
+
+    DEVICE Pending load(int stage, u32 to) const {
+        if (threadIdx.x || stage >= a.stage_count) return {};
+        arrive_expecting(barrier(stage), SPLITS * PANEL_BYTES);
+        UNROLL for (int set = 0; set < SPLITS; set++)
+            copy_box(to + set * PANEL_BYTES, a.left, stage * STAGE_CODES + set * 2 * TURN_CODES,
+                     first_row, 0, 0, barrier(stage));
+        return {};
+    }
+
+    DEVICE void publish() const {}
+    DEVICE void await(u32 stage) const { await_phase(barrier(stage), stage / STAGES % 2); }
+};
+
+#else
+
+// All threads copy them, along with the weight.
+struct Left {
+#if HAS_WINDOWS
+    const WindowCopier<ROWS, 8 * SPLITS> copier;
+    DEVICE Left(const Arguments &a, int first_row) : copier{a, first_row} {}
+#else
+    const Copier<ROWS, 8 * SPLITS> copier;
+    DEVICE Left(const Arguments &a, int first_row)
+        : copier{a.left, u32(a.left_bytes), a.left_bytes, first_row, a.rows} {}
+#endif
+    typedef decltype(copier)::Pending Pending;
+
+    DEVICE void prepare() const {}
+
+    DEVICE Pending load(u32 stage, u32 to) const {
+        return copier.copy(stage * SPLITS * 128, [&](u32 row, u32 vector) {
+            return to + vector / 8 * PANEL_BYTES + swizzled(row, vector);
+        });
+    }
+
+    DEVICE void publish() const {
+#if WGMMA_ROWS
+        publish_shared_memory();
+#endif
+    }
+    DEVICE void await(u32) const {}
+};
+
+#endif
+
 struct Tile {
     const Arguments &a;
     // Tiles that share the larger operand are neighbours, so that it crosses device memory once.
     const int slow = divide(blockIdx.x, a.by_neighbours), fast = blockIdx.x - slow * a.neighbours;
     const int first_row = (a.shares_filter ? fast : slow) * ROWS;
     const int first_output = (a.shares_filter ? slow : fast) * OUTPUTS;
-#if HAS_WINDOWS
-    const WindowCopier<ROWS, 8 * SPLITS> left{a, first_row};
-#else
-    const Copier<ROWS, 8 * SPLITS> left{a.left, u32(a.left_bytes), a.left_bytes, first_row, a.rows};
-#endif
+    const Left left{a, first_row};
     const Copier<OUTPUTS, CODE_VECTORS> codes{a.codes, u32(a.code_bytes), a.code_bytes,
                                               first_output, a.outputs};
     const ScalingCopier<Scale> scales{a, a.scales, first_output};
@@ -176,12 +237,6 @@ struct Tile {
 
         DEVICE void land() { codes.land(), scales.land(), zero_points.land(); }
     };
-
-    DEVICE auto load_left(u32 stage, u32 to) const {
-        return left.copy(stage * SPLITS * 128, [&](u32 row, u32 vector) {
-            return to + vector / 8 * PANEL_BYTES + swizzled(row, vector);
-        });
-    }
 
     DEVICE PendingWeight load_weight(u32 stage, u32 to) const {
         PendingWeight copies;
@@ -263,17 +318,18 @@ extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void packed_product(const __grid_constant__ Arguments a) {
     const Tile tile{a};
     const u32 first = first_stage(), last = first + (STAGES - 1) * STAGE_BYTES, set = own_set();
+    tile.left.prepare();
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++)
         tile.load_weight(stage, first + stage * STAGE_BYTES).land();
     await_earlier_kernels();
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++) {
-        tile.load_left(stage, first + stage * STAGE_BYTES).land();
+        tile.left.load(stage, first + stage * STAGE_BYTES).land();
         commit_copies();
     }
     await_copies<STAGES - 2>();
-    publish_stage();
+    tile.left.publish();
     __syncthreads();
 
     Sums sums = {};
@@ -284,15 +340,16 @@ __launch_bounds__(THREADS, OCCUPANCY) void packed_product(const __grid_constant_
 #pragma unroll 1
     for (int stage = 0; stage < a.stage_count; stage++) {
         Tile::PendingWeight weight;
-        decltype(tile.left)::Pending left;
+        Left::Pending left;
         const auto load = [&] {
             weight = tile.load_weight(stage + STAGES - 1, spent);
-            left = tile.load_left(stage + STAGES - 1, spent);
+            left = tile.left.load(stage + STAGES - 1, spent);
         };
         if (!HAS_COPY_ASYNC) load();
+        tile.left.await(stage);
         multiply(sums, even, ready + set * PANEL_BYTES, 0);
         await_copies<STAGES - 3>();
-        publish_stage();
+        tile.left.publish();
         __syncthreads();
         decode(a, odd, ready, set, 1);
         if (HAS_COPY_ASYNC) load();

@@ -6,6 +6,7 @@
 enum {
     FI__PANEL_ROW_BYTES = 128,
     FI__SWIZZLE_BYTES = 1024, /* wgmma's stages start on a multiple of this */
+    FI__BARRIER_BYTES = 64,   /* after them, for TMA */
     FI__FEWEST_PACKED_STAGES = 3,
     FI__MOST_PACKED_STAGES = 6
 };
@@ -33,7 +34,8 @@ static bool fi__fit_packed_tile(const fi__card *card, const fi__packed_variant *
     t->threads = 32 * v->warps * v->splits;
     t->stage_codes = v->splits * FI__PANEL_ROW_BYTES / (int)fi_type_size(d->type);
     t->stage_count = fi__ceil_div(d->depth, t->stage_codes);
-    int64_t code_bytes = t->stage_codes * d->bits / 8, spare = v->uses_wgmma * FI__SWIZZLE_BYTES;
+    int64_t code_bytes = t->stage_codes * d->bits / 8;
+    int64_t spare = v->uses_wgmma ? FI__SWIZZLE_BYTES + FI__BARRIER_BYTES : 0;
     t->stage_bytes =
         fi__round_up(v->splits * v->rows * FI__PANEL_ROW_BYTES +
                          t->outputs * (code_bytes + fi__scaling_bytes(d, t->stage_codes)),
@@ -68,17 +70,38 @@ static int fi__packed_fetch_ahead(const fi__program *p, const fi__packed_variant
     return FI__MAX(FI__MIN(FI__MIN(fitting, most), v->rows / 4), 1);
 }
 
+/* Of a row. */
+static int64_t fi__left_bytes(const fi__decoder *d) {
+    return fi__round_up(d->depth * (int64_t)fi_type_size(d->type), FI__VECTOR_BYTES);
+}
+
 static fi__kernel_desc fi__begin_packed_matmul(fi__lowering *l, const fi__group *group,
-                                               const fi__decoder *decoder, const char *name,
-                                               int lanes) {
-    fi__kernel_desc d = fi__begin_product(l, group, name, lanes, NULL);
+                                               const fi__packed_tile *t) {
+    const fi__decoder *decoder = &t->decoder;
+    fi__kernel_desc d = fi__begin_product(l, group, "packed_product", t->variant->lanes, NULL);
     int64_t size = (int64_t)fi_type_size(decoder->type);
-    int64_t left_bytes = fi__round_up(decoder->depth * size, FI__VECTOR_BYTES);
+    int64_t left_bytes = fi__left_bytes(decoder);
     fi__value padded = fi__pad_to(l->g, group->anchor->inputs[0], 2, fi__fixed(left_bytes / size));
     fi__memref left = fi__dense_operand(l, padded, decoder->type, &d.program->origin);
-    fi__pass_pointer(&d, "left", &left);
+    (t->variant->uses_wgmma ? fi__pass_tensor_map : fi__pass_pointer)(&d, "left", &left);
     fi__pass_fixed(&d, "left_bytes", left_bytes);
     return d;
+}
+
+/* The depth and the rows, and two axes of one place that copy_box expects. */
+static fi__tensor_map fi__map_left(fi__value anchor, const fi__packed_tile *t) {
+    int64_t size = (int64_t)fi_type_size(t->decoder.type);
+    fi__tensor_map map = FI__ZERO;
+    map.type = t->decoder.type;
+    map.rank = 4;
+    for (int i = 0; i < map.rank; i++) {
+        map.sizes[i] = fi__fixed(1);
+        map.box[i] = map.steps[i] = 1;
+        if (i) map.strides[i - 1] = fi__fixed(fi__left_bytes(&t->decoder));
+    }
+    map.sizes[0] = fi__fixed(t->decoder.depth), map.sizes[1] = fi__packed_rows(anchor);
+    map.box[0] = (uint32_t)(FI__PANEL_ROW_BYTES / size), map.box[1] = (uint32_t)t->variant->rows;
+    return map;
 }
 
 static void fi__build_packed(fi__lowering *l, const fi__group *group,
@@ -89,9 +112,11 @@ static void fi__build_packed(fi__lowering *l, const fi__group *group,
     fi__as_decoder(l, anchor, &t.decoder);
     fi__scale_last(&t.decoder);
     fi__fit_packed_tile(l->card, v, &t);
-    bool is_conv = anchor->primitive == FI__CONV;
-    fi__kernel_desc d = (is_conv ? fi__begin_packed_windows : fi__begin_packed_matmul)(
-        l, group, &t.decoder, "packed_product", v->lanes);
+    bool is_conv = anchor->primitive == FI__CONV, uses_tma = v->uses_wgmma && !is_conv;
+    fi__kernel_desc d =
+        is_conv ? fi__begin_packed_windows(l, group, &t.decoder, "packed_product", v->lanes)
+                : fi__begin_packed_matmul(l, group, &t);
+    fi__set_macro(&d, "USES_TMA", uses_tma);
     fi__set_macro(&d, "HAS_WINDOWS", is_conv);
     fi__pass_packed_weight(l, &d, &t.decoder);
     fi__set_macro(&d, "WGMMA_ROWS", v->uses_wgmma ? v->rows : 0);
@@ -112,6 +137,7 @@ static void fi__build_packed(fi__lowering *l, const fi__group *group,
     fi__launch *launch =
         fi__add_kernel(l, &d, candidate->name, fi__size_times(row_tiles, fi__packed_slices(&t)));
     launch->threads[0] = fi__fixed(t.threads);
+    if (uses_tma) FI__PUSH(l->job, launch->maps, fi__map_left(anchor, &t));
     fi__spread_blocks(l, launch, fi__fixed(t.shared_bytes));
 }
 
