@@ -4,9 +4,12 @@
 // Four lanes read 64 bytes of a weight's row, and the same 64 bytes of a left row. The tensor cores
 // take those registers as they are: that permutes the depth, but alike in both operands.
 //
+// The left rows may be cut into BANDS of ROWS, each with blocks of its own. That loads the weight
+// more often, which is done before the wait, and leaves each block less to load after it.
+//
 // With a gate, the weight has two SECTIONS, and a tile takes the same outputs of each.
 //
-// Settings: Element, FilterElement, Sum, DEPTH, ROWS (the most that the left operand has), STEPS
+// Settings: Element, FilterElement, Sum, DEPTH, STEPS
 // (loads from each row that a lane has in flight), PARTS (left vectors that one of those meets),
 // USES_MMA, OCCUPANCY, IS_PACKED and SPREADS_PARTS (see gemv_packed.cuh), and HAS_PROLOGUE with the
 // LEFT_START and LEFT_STRIDE of its result in shared memory.
@@ -26,6 +29,9 @@ typedef Sum Partials[WARPS][ROWS][OUTPUTS];
 
 // A block is a team for each row.
 DEVICE u32 thread_number() { return (ROWS > 1 ? threadIdx.y * (THREADS / ROWS) : 0) + threadIdx.x; }
+DEVICE int first_row() { return blockIdx.x % BANDS * ROWS; }
+DEVICE int first_tile() { return blockIdx.x / BANDS; }
+DEVICE int next_tile(int tile) { return tile + gridDim.x / BANDS; }
 DEVICE int quad_number() { return thread_number() % 32 / 4; }
 DEVICE int own_output(int octet) { return quad_number() * OCTETS + octet; }
 
@@ -42,13 +48,17 @@ DEVICE bool is_in_row(int vector) {
     return ROW_VECTORS % ROUND_VECTORS == 0 || vector < ROW_VECTORS;
 }
 
+DEVICE int rows_in_band(const Arguments &a) {
+    return BANDS > 1 ? min(a.rows - first_row(), ROWS) : a.rows;
+}
+
 DEVICE uint4 load_left(const Arguments &a, int row, int vector) {
 #if HAS_PROLOGUE
     const char *from = shared_memory() + LEFT_START + row * LEFT_STRIDE;
 #else
-    const char *from = a.left + row * (DEPTH * sizeof(Element));
+    const char *from = a.left + (first_row() + row) * (DEPTH * sizeof(Element));
 #endif
-    const bool exists = row < (ROWS == 1 ? 1 : a.rows) &&
+    const bool exists = row < (ROWS == 1 ? 1 : rows_in_band(a)) &&
                         (LEFT_VECTORS % (PARTS * ROUND_VECTORS) == 0 || vector < LEFT_VECTORS);
     return exists ? ((const uint4 *)from)[vector] : uint4{};
 }
@@ -114,7 +124,7 @@ struct Round {
     int tile, number;
 
     DEVICE Round next() const {
-        return number == ROUNDS - 1 ? Round{tile + int(gridDim.x), 0} : Round{tile, number + 1};
+        return number == ROUNDS - 1 ? Round{next_tile(tile), 0} : Round{tile, number + 1};
     }
 };
 
@@ -201,7 +211,7 @@ struct Sums {
                     add_step(vectors, row, reinterpret<Vector>(load_left(a, row, vector)));
             });
         UNROLL for (int row = 0; row < ROWS; row++) {
-            if (row && row >= a.rows) return;
+            if (row && row >= rows_in_band(a)) return;
             each_vector(a, weights, first, [&](const Vectors &vectors, int vector) {
                 add_step(vectors, row, reinterpret<Vector>(load_left(a, row, vector)));
             });
@@ -225,7 +235,8 @@ constexpr int TILE_VECTORS = SECTION_OUTPUTS / LANES, FINISHERS = ROWS * TILE_VE
 static_assert(FINISHERS <= THREADS);
 
 DEVICE Place place_in(const Arguments &a, int tile) {
-    const int row = thread_number() / TILE_VECTORS, last = (a.outputs / SECTIONS - 1) / LANES;
+    const int row = first_row() + thread_number() / TILE_VECTORS;
+    const int last = (a.outputs / SECTIONS - 1) / LANES;
     const int vector = tile * TILE_VECTORS + thread_number() % TILE_VECTORS;
     return {0, 0, min(row, a.rows - 1), min(vector, last), row < a.rows && vector <= last};
 }
@@ -243,8 +254,8 @@ DEVICE void add_partials(const Partials &partials, int section, Sum *total) {
 
 DEVICE void await_left(const Arguments &a) {
 #if HAS_PROLOGUE
-    prologue(a, Team<ALONG_ROWS>(a.rows, threadIdx.y, THREADS / ROWS),
-             shared_memory() + LEFT_START);
+    prologue(a, Team<ALONG_ROWS>(a.rows, first_row() + threadIdx.y, THREADS / ROWS),
+             shared_memory() + LEFT_START - first_row() * LEFT_STRIDE);
     __syncthreads();
 #else
     await_earlier_kernels();
@@ -257,15 +268,16 @@ DEVICE void await_left(const Arguments &a) {
 extern "C" __global__
 __launch_bounds__(THREADS, OCCUPANCY) void gemv(const __grid_constant__ Arguments given) {
     admit_later_kernel();
-    const Round start = {int(blockIdx.x), 0};
+    const Round start = {first_tile(), 0};
     Weights weights;
     load_weights(given, start, weights);
     prefetch_rounds(given, start);
     const Arguments a = resolved(given);
+    if (BANDS > 1 && first_row() >= a.rows) return;
     await_left(a);
     Extremes extremes;
     // Tiles take turns at two sets of partial sums, so that one barrier is enough for each.
-    for (int tile = blockIdx.x, turn = 0; tile < a.tiles; tile += gridDim.x, turn ^= 1) {
+    for (int tile = first_tile(), turn = 0; tile < a.tiles; tile = next_tile(tile), turn ^= 1) {
         const bool finishes = thread_number() < FINISHERS;
         Fetched fetched;
         if (finishes) fetch(a, place_in(a, tile), fetched);

@@ -9,6 +9,7 @@ enum {
     FI__MOST_GEMV_LOADS = 16,              /* that a thread has in flight */
     FI__MOST_PACKED_LOADS = 8,             /* the same; decoding needs more warps, and more code */
     FI__MOST_SCALAR_SUMS = 16,             /* of a thread, without tensor cores */
+    FI__LOADED_BYTES_PER_CYCLE = 40,       /* by a multiprocessor */
     FI__MOST_GEMV_REGISTERS = 128,
     FI__REGISTER_FILE = 1 << 16
 };
@@ -16,6 +17,7 @@ enum {
 typedef struct fi__gemv_variant {
     const char *names[2]; /* without the prologue, and with it */
     int outputs, warps;
+    int band_rows; /* the most that a block takes */
 } fi__gemv_variant;
 
 /* A variant at one problem. It is all plain numbers, so a bucket has one grid. */
@@ -25,7 +27,7 @@ typedef struct fi__gemv {
     bool uses_mma, has_prologue, has_gate;
     fi__decoder decoder; /* its `packed` is NULL for a plain weight */
     int parts;           /* vectors of the left operand that one of the weight meets */
-    int rows;            /* the most that the kernel takes */
+    int rows, bands;     /* the kernel takes up to `bands` of `rows` each */
     int threads, steps;
     int occupancy; /* the blocks whose registers must fit on a multiprocessor */
     int64_t row_bytes, left_bytes, rounds, tiles, blocks;
@@ -117,7 +119,7 @@ static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
 static void fi__divide_outputs(const fi__card *card, int64_t outputs, fi__gemv *g) {
     int fitting = g->occupancy;
     while (fitting > 1 && fi__shared_bytes_each(card, fitting) < g->shared_bytes) fitting--;
-    g->room = fitting * (int64_t)card->multiprocessors;
+    g->room = fitting * (int64_t)card->multiprocessors / g->bands;
     g->tiles = fi__ceil_div(outputs, g->variant->outputs);
     g->blocks = fi__even_share(g->tiles, FI__MAX(g->room, 1)); /* with none, it is not proposed */
 }
@@ -147,6 +149,8 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
     /* A loop keeps its batch, but elsewhere rows vary, and one kernel should serve them all. */
     if (g.uses_mma && !fi__runs_in_steps(l->schedule) && !fi__is_fixed(fi__dim(anchor, 1)))
         g.rows = FI__FEW_ROWS;
+    g.bands = (int)fi__ceil_div(g.rows, v->band_rows);
+    g.rows /= g.bands;
     g.threads = 32 * v->warps;
     g.row_bytes = g.left_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
     g.parts = 1;
@@ -224,6 +228,7 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__pass_gemv_weight(l, &d, anchor, &g);
     fi__set(&d, "DEPTH", fi__pin(fi__dim(anchor->inputs[0], 2)));
     fi__set(&d, "ROWS", g.rows);
+    fi__set(&d, "BANDS", g.bands);
     fi__set(&d, "OUTPUTS", v->outputs);
     fi__set(&d, "SECTIONS", 1 + g.has_gate);
     fi__set(&d, "WARPS", v->warps);
@@ -236,13 +241,18 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__pass_fixed(&d, "prefetches_ahead", prefetched < fi__later_rounds(&g));
     fi__pass_left(l, &d, group, &g);
 
-    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks));
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks * g.bands));
     launch->threads[0] = fi__fixed(g.threads / g.rows);
     launch->threads[1] = fi__fixed(g.rows);
     launch->shared_bytes = fi__fixed(g.shared_bytes);
 }
 
 /* ---- Proposing ---- */
+
+/* In a step, it is ready while the launch before still runs, and the next if there is room. */
+static bool fi__starts_early(const fi__lowering *l) {
+    return fi__runs_in_steps(l->schedule) && l->card->features & FI__HAS_PDL;
+}
 
 /* What one block's prologue keeps its multiprocessor busy for. */
 static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
@@ -251,13 +261,30 @@ static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
     return g->has_prologue ? for_each_element * elements : 0;
 }
 
+/* What a block loads of the left operand, for each tile. */
+static double fi__gemv_left_bytes(const fi__group *group, const fi__gemv *g) {
+    int64_t rows = FI__MIN(fi__guess(fi__dim(group->anchor, 1)), g->rows);
+    return g->has_prologue ? 0 : (double)(rows * g->left_bytes);
+}
+
+/* Blocks that start early land on the few multiprocessors that have room, and there wait for one
+   another's first round of the left operand. A few rows of it come with no more than the latency.
+ */
+static double fi__crowding_cycles(const fi__card *card, const fi__group *group, const fi__gemv *g) {
+    const double share_with_room = 1.0 / 3, free_bytes = 8 << 10;
+    double each = (double)(g->blocks * g->bands) / card->multiprocessors;
+    double others = fmin(ceil(each / share_with_room), g->occupancy) - ceil(each);
+    double bytes = fi__gemv_left_bytes(group, g) / (double)g->rounds;
+    return bytes < free_bytes ? 0 : others * bytes / FI__LOADED_BYTES_PER_CYCLE;
+}
+
 /* Those of a multiprocessor, to take in a tile's operands and to multiply them. */
 static double fi__gemv_tile_cycles(const fi__group *group, const fi__gemv *g) {
-    const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32;
+    const double scalar_terms_per_cycle = 32;
     double outputs = g->variant->outputs, left_bytes = (double)g->left_bytes;
-    double left_rows = g->has_prologue ? 0 : (double)fi__guess(fi__dim(group->anchor, 1));
+    double weights = g->bands > 1 ? 0 : outputs * (double)g->row_bytes;
     double terms = g->uses_mma ? 0 : outputs * g->rows * left_bytes / (double)fi_type_size(g->type);
-    return fmax((outputs * (double)g->row_bytes + left_rows * left_bytes) / bytes_per_cycle,
+    return fmax((weights + fi__gemv_left_bytes(group, g)) / FI__LOADED_BYTES_PER_CYCLE,
                 terms / scalar_terms_per_cycle);
 }
 
@@ -276,20 +303,21 @@ static double fi__gemv_decoding_cycles(const fi__gemv *g, double blocks) {
 static double fi__gemv_microseconds(const fi__lowering *l, const fi__group *group,
                                     const fi__gemv *g) {
     const fi__card *card = l->card;
-    const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150;
+    const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150, saved_by_one_round = 200;
     bool is_prefetched = fi__prefetched_rounds(card, g) == fi__later_rounds(g);
     double round_cycles = is_prefetched || g->decoder.packed ? 500 : 1000;
     if (!g->uses_mma && !g->has_prologue) round_cycles += 200 * (g->rows - 1); /* a load for each */
     double tiles = (double)fi__ceil_div(g->tiles, g->blocks),
-           neighbours = (double)fi__ceil_div(g->blocks, card->multiprocessors);
+           neighbours = (double)fi__ceil_div(g->blocks * g->bands, card->multiprocessors);
     double first = (double)(g->blocks * fi__round_bytes(g)),
            rest = fi__gemv_weight_bytes(g) - first;
     double chain = (tiles * (double)g->rounds - 1) * round_cycles + tiles * epilogue_cycles;
     double decoding = neighbours * tiles * fi__gemv_decoding_cycles(g, neighbours);
     double busy = fmax(neighbours * tiles * fi__gemv_tile_cycles(group, g), decoding);
     double tie_breaker = 0.01 * (chain + busy), unhidden = 0.3 * decoding;
-    /* In a step, it is ready while the launch before still runs, and the next if there is room. */
-    bool is_early = fi__runs_in_steps(l->schedule) && card->features & FI__HAS_PDL;
+    bool is_early = fi__starts_early(l);
+    if (is_early)
+        unhidden += fi__crowding_cycles(card, group, g) - !fi__later_rounds(g) * saved_by_one_round;
     double taken = (double)g->blocks / (double)g->room;
     double busy_share = is_early ? fmin((is_prefetched ? 2 : 1.1) * taken, 1) : 1;
     return (is_early ? 0.4 + 0.3 * taken : 1) * fi__launch_microseconds(card) + first / rate +
@@ -317,16 +345,27 @@ static bool fi__gemv_fits(const fi__card *card, const fi__group *group, const fi
            (!g->has_prologue || fi__suits_prologue(group, g->threads / g->rows, FI__GEMV_LANES));
 }
 
+/* Each band loads the weight again, which is free only if all of it arrives before the wait. */
+static bool fi__suits_bands(const fi__lowering *l, const fi__gemv *g) {
+    return g->variant->band_rows == FI__FEW_ROWS ||
+           (g->bands > 1 && fi__starts_early(l) && !fi__later_rounds(g));
+}
+
 void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-#define FI__GEMV_VARIANT(outputs, warps)                                                           \
-    { {"gemv." #outputs "x" #warps, "gemv.fused." #outputs "x" #warps}, outputs, warps }
-    static const fi__gemv_variant variants[] = {FI__GEMV_VARIANT(8, 8), FI__GEMV_VARIANT(16, 4),
-                                                FI__GEMV_VARIANT(16, 8), FI__GEMV_VARIANT(16, 16),
-                                                FI__GEMV_VARIANT(32, 8)};
+#define FI__GEMV_VARIANT(bands, outputs, warps, rows)                                              \
+    {                                                                                              \
+        {"gemv." bands #outputs "x" #warps, "gemv.fused." bands #outputs "x" #warps}, outputs,     \
+            warps, rows                                                                            \
+    }
+    static const fi__gemv_variant variants[] = {
+        FI__GEMV_VARIANT("", 8, 8, 16),    FI__GEMV_VARIANT("", 16, 4, 16),
+        FI__GEMV_VARIANT("", 16, 8, 16),   FI__GEMV_VARIANT("", 16, 16, 16),
+        FI__GEMV_VARIANT("", 32, 8, 16),   FI__GEMV_VARIANT("by8.", 16, 8, 8),
+        FI__GEMV_VARIANT("by8.", 32, 8, 8)};
     if (!fi__suits_gemv(l, group->anchor)) return;
     for (int i = 0; i < 2 * FI__COUNT(variants); i += group->prologue ? 1 : 2) {
         const fi__gemv g = fi__gemv_of(l, group, &variants[i / 2], i % 2);
-        if (!fi__gemv_fits(l->card, group, &g)) continue;
+        if (!fi__gemv_fits(l->card, group, &g) || !fi__suits_bands(l, &g)) continue;
         fi__candidate *candidate =
             fi__propose(l, choices, g.variant->names[g.has_prologue],
                         fi__gemv_microseconds(l, group, &g), fi__build_gemv, g.variant);

@@ -9,6 +9,7 @@ import re
 
 import numpy as np
 import pytest
+from byte_products import as_architecture
 from command_line import succeed
 from few_rows import (
     HOLDING,
@@ -59,6 +60,16 @@ def test_each_variant(gpu, tactic, precision, before, depth, outputs, rows):
     layer = Layer(before, depth, outputs, rows[0])
     assert tactics_of(gpu, layer, *filter(None, [precision]), f"--tactic={tactic}")[-1] == tactic
     check_layer(gpu, layer, rows, precision, tactic)
+
+
+@pytest.mark.parametrize(
+    ("tactic", "before", "depth"),
+    [("gemv.by8.16x8", as_it_is, 520), ("gemv.fused.by8.32x8", rms_norm, 264)],
+)
+def test_bands_of_rows(gpu, tactic, before, depth):
+    hopper, layer = as_architecture(gpu, "sm_90"), Layer(before, depth, 21, 16)
+    assert tactics_of(hopper, layer, "--fp16", f"--tactic={tactic}")[-1] == tactic
+    check_layer(hopper, layer, [16, 9, 13, 5], "--fp16", tactic)
 
 
 def test_a_block_that_prefetches_several_tiles_of_several_rounds(emulator):
