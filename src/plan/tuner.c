@@ -8,7 +8,11 @@
 #include "base/snapshot.h"
 #include "base/text.h"
 
-enum { FI__MOST_PLAN_TRIALS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
+enum {
+    FI__MOST_PLAN_TRIALS = 14,
+    FI__MOST_TIMED_LAUNCHES = 2800, /* in all the plans that are timed for one layer */
+    FI__MOST_PLAN_BYTES = 1 << 30
+};
 
 typedef struct fi__tuner {
     fi__job *job;
@@ -223,9 +227,9 @@ static void fi__time_alone(fi__tuner *t, fi__tuning_task *task, fi__allocation *
 /* A short kernel's time depends on its neighbours: on whether it finds room to start beside the one
    before, and on what is left in L2. So for a short layer that recurs, the whole plan is timed with
    each of the best. Returns how many those are. */
-static int fi__plan_trial_count(const fi__tuning_task *task) {
+static int fi__plan_trial_count(const fi__tuning_task *task, int allowed) {
     const double least_share = 0.05, longest = 30 /* microseconds */, furthest_behind = 1.4;
-    const int fewest_uses = 4, most = FI__MIN(task->trials.count, FI__MOST_PLAN_TRIALS);
+    const int fewest_uses = 4, most = FI__MIN(task->trials.count, allowed);
     const fi__trial *trials = task->trials.items;
     if (!task->winner || task->uses < fewest_uses || task->share < least_share ||
         trials->candidate->microseconds > longest)
@@ -236,11 +240,11 @@ static int fi__plan_trial_count(const fi__tuning_task *task) {
     return count;
 }
 
-static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, fi__allocation *scratch) {
+static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, int count,
+                             fi__allocation *scratch) {
     const fi__candidate *winner = task->winner;
     fi__trials plans = FI__ZERO;
-    for (const fi__trial *alone = task->trials.items; plans.count < fi__plan_trial_count(task);
-         alone++) {
+    for (const fi__trial *alone = task->trials.items; plans.count < count; alone++) {
         fi__set_winner(t, task, alone->candidate);
         FI__PUSH(t->job, plans, fi__make_trial(t->job, alone->candidate, fi__lower_anew(t), 1));
     }
@@ -257,13 +261,15 @@ static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, fi__allocation
 static void fi__refine_in_plan(fi__tuner *t, fi__allocation *scratch) {
     FI__ARRAY(fi__tuning_task *) close = FI__ZERO;
     FI__EACH (fi__tuning_task *, task, t->tasks)
-        if (fi__plan_trial_count(*task) > 1) FI__PUSH(t->job, close, *task);
+        if (fi__plan_trial_count(*task, FI__MOST_PLAN_TRIALS) > 1) FI__PUSH(t->job, close, *task);
     if (!close.count) return;
     fi__trial plan = fi__make_trial(t->job, NULL, fi__lower_anew(t), 1);
-    if (plan.launches.count > FI__LONGEST_TIMED_PLAN || plan.scratch_bytes > FI__MOST_PLAN_BYTES)
-        return;
+    const int fewest = 6;
+    int allowed = FI__MIN(FI__MOST_TIMED_LAUNCHES / plan.launches.count, (int)FI__MOST_PLAN_TRIALS);
+    if (allowed < fewest || plan.scratch_bytes > FI__MOST_PLAN_BYTES) return;
     for (int round = 0; round < FI__MIN(close.count, 2); round++)
-        FI__EACH (fi__tuning_task *, task, close) fi__time_in_plan(t, *task, scratch);
+        FI__EACH (fi__tuning_task *, task, close)
+            fi__time_in_plan(t, *task, fi__plan_trial_count(*task, allowed), scratch);
 }
 
 static void fi__finish_task(fi__tuner *t, const fi__tuning_task *task) {
