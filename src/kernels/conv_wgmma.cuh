@@ -304,7 +304,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void conv_wgmma(const __grid_constant__ Ar
         const auto pixel_at = [&](int block, int row) {
             return tile.pixel(a, group, block, warp % 4 * 16 + row);
         };
-        Epilogue<BLOCKS, TILE_N, decltype(pixel_at), SPLITS, REALLOCATES> epilogue{
+        Epilogue<BLOCKS, TILE_N, decltype(pixel_at), SPLITS, true> epilogue{
             a, pixel_at, tile.slice * TILE_N / LANES, own_rank() % SPLITS};
         Sum sums[BLOCKS][TILE_N / 2] = {}; // or NVRTC before 12.9 serialises the products
 #if FINDS_MOMENTS
