@@ -201,8 +201,11 @@ fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planner,
            total = fi__guessed_plan_microseconds(&planner->device.card, decisions, launches);
     bool is_step = false;
     FI__EACH (fi__decision, decision, *decisions) {
-        double price = decision->problem.is_step ? 0 : least_for_each * total;
-        if (!fi__repays_kernels(decision, &gains, price)) continue;
+        /* A step names even those with no gain, or the next lowering could settle for less. */
+        bool wants = decision->problem.is_step
+                         ? decision->offers.best.new_kernels.count > 0
+                         : fi__repays_kernels(decision, &gains, least_for_each * total);
+        if (!wants) continue;
         is_step |= decision->problem.is_step;
         gain += fi__gain_of(decision);
         FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)

@@ -146,3 +146,17 @@ def test_a_step_takes_no_tile_among_its_products(heads, inner, tuning):
     outcomes = outcomes_of(idle_device(), decoder.bytes(), calls, precision="fp16", tuning=tuning)
     families = {launch.tactic.split(".")[0] for launch in outcomes[-1].launches}
     assert families - {"map", "reduce", "arguments"} == {"gemv", "attention"}
+
+
+def test_a_second_batch_keeps_its_prologues():
+    """Though the norm's own kernel, and the first layer's product, would do with no compiling."""
+    decoder = Decoder(2, 9, key_heads=3, head_width=64, inner=1536, dtype=np.float16)
+    calls = []
+    for batch in 1, 16:
+        step = decoder.feed(np.ones((batch, 33)), 1)
+        calls += [("reset",), ("run", None, decoder.feed(np.ones((batch, 32)), 32))]
+        calls += [("run", None, step)]
+    cache = np.zeros((16, decoder.key_heads, 32, decoder.head_width), np.float16)
+    calls += [("profile", dict.fromkeys(decoder.model.feeds, cache) | step)]
+    *_, profile = outcomes_of(idle_device(), decoder.bytes(), calls, precision="fp16", tuning=True)
+    assert [launch.tactic for launch in profile.launches].count("reduce") == 1
