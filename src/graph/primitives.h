@@ -243,7 +243,10 @@ typedef struct fi__attention_rule {
     /* And for a hint, in bool: within its bounds, neither bias nor mask changes a query's scores.
      */
     int unmasked;
-    int sinks;           /* and for the float32 score of one more key, whose value is 0 */
+    int sinks; /* and for the float32 score of one more key, whose value is 0 */
+    /* And for a hint, in int32: where the update of a slice starts that gives the keys and values.
+     */
+    int updated;
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */
     int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */

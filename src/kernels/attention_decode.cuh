@@ -9,8 +9,8 @@
 // Settings: the types Query, Key, Value, Bias, Output and Weight; WIDTH and VALUE_WIDTH, in
 // multiples of 8, and OUTPUT_WIDTH; KEY_STRIDE and VALUE_STRIDE, in bytes, or 0 if they vary;
 // GROUP, the heads that share a key head; TEAM and DEPTH, which each walk explains; USES_MMA,
-// HAS_BIAS, HAS_MASK and STORES_WEIGHTS; and BIAS_IS_SPLIT, MASK_IS_SPLIT, FILLS_WHERE and
-// FILLS_LAST as in attention.cuh.
+// LOADS_EARLY, HAS_BIAS, HAS_MASK and STORES_WEIGHTS; and BIAS_IS_SPLIT, MASK_IS_SPLIT, FILLS_WHERE
+// and FILLS_LAST as in attention.cuh.
 #if USES_MMA
 #include "decode_mma.cuh"
 #else
@@ -159,7 +159,8 @@ __launch_bounds__(THREADS) void attention_decode(const __grid_constant__ Argumen
     for (int step = 0; step < 2 * !HAS_BEGINS; step++) prefetch_step(cache, step);
     const Result row{cache};
     const Splits splits{row};
-    const Walk walk{a};
+    Walk walk{a};
+    walk.start();
     splits.prepare();
 
     await_earlier_kernels();

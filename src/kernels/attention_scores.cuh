@@ -1,7 +1,7 @@
 // What all attention kernels share. See fi__attention_rule for the meaning of a score.
 //
 // Macros, each set only where it holds: CLAMPS_PRODUCT, CLAMPS_BIAS, ADDS_MASK, HAS_CAP, HAS_SINKS,
-// HAS_BEGINS, HAS_ENDS and HAS_UNMASKED. With ADDS_MASK comes the type MaskElement.
+// HAS_BEGINS, HAS_ENDS, HAS_UNMASKED and HAS_UPDATED. With ADDS_MASK comes the type MaskElement.
 #pragma once
 #include "common.cuh"
 
@@ -28,6 +28,9 @@
 #endif
 #ifndef HAS_UNMASKED
 #define HAS_UNMASKED 0
+#endif
+#ifndef HAS_UPDATED
+#define HAS_UPDATED 0
 #endif
 #define HAS_RANGES (HAS_BEGINS || HAS_ENDS)
 

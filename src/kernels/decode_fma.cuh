@@ -52,6 +52,8 @@ struct Walk {
     const Arguments &a;
     const Operands row{{{a, own_row()}}};
 
+    DEVICE void start() const {}
+
     // All loads come first, so that a step waits for memory once.
     DEVICE void take_step(Softmax &softmax, KeyRange range, int first) const {
         QueryPart query_part;

@@ -3,6 +3,9 @@
 // Each warp has all the block's rows, and takes DEPTH tiles of 16 keys in a step. A team of four
 // threads has a row's scores. The tensor cores take the registers as they are loaded: that permutes
 // the columns, but alike in queries and keys.
+//
+// With LOADS_EARLY, the first step's tiles are loaded before the wait, and after it only those are
+// loaded again that this run has written to. A cluster's share of L2 would otherwise hold it back.
 #pragma once
 #include "decode_row.cuh"
 
@@ -67,6 +70,10 @@ struct Queries {
     }
 };
 
+template <class T> DEVICE Packed<T> load_vector(const char *row, int column, bool exists) {
+    return reinterpret<Packed<T>>(load_current((const T *)row + column, exists));
+}
+
 struct Tile {
     int first;
     KeyPart keys[2];
@@ -75,18 +82,23 @@ struct Tile {
     float scores[OWN_KEYS];
 
     // Keys past the `last` repeat it.
-    DEVICE void load(const Operands &row, int last) {
+    DEVICE void load(const Cache &cache, int last) {
         UNROLL for (int half = 0; half < 2; half++) {
-            const int key = min(first + half * 8 + own_team(), last);
-            keys[half].load(KeyPart::start_in(row.keys) + key * row.key_stride, true);
+            const char *from =
+                cache.keys + min(first + half * 8 + own_team(), last) * cache.key_stride;
+            UNROLL for (int i = 0; i < KeyPart::VECTORS; i++) keys[half].vectors[i] =
+                load_vector<Key>(from, KeyPart::column(i), KeyPart::exists(i));
         }
         UNROLL for (int i = 0; i < OWN_KEYS; i++) {
-            const int key = min(own_key(first, i), last);
-            masks[i] = row.masks_at(key, true);
-            UNROLL for (int run = 0; run < VALUE_RUNS; run++) values[i][run] = load_lanes<Value>(
-                row.values + value_column(run) * sizeof(Value) + key * row.value_stride, 0,
-                has_column(run), LANES);
+            const char *from = cache.values + min(own_key(first, i), last) * cache.value_stride;
+            UNROLL for (int run = 0; run < VALUE_RUNS; run++) values[i][run] =
+                load_vector<Value>(from, value_column(run), has_column(run));
         }
+    }
+
+    DEVICE void load_masks(const Operands &row, int last) {
+        UNROLL for (int i = 0; i < OWN_KEYS; i++) masks[i] =
+            row.masks_at(min(own_key(first, i), last), true);
     }
 
     // Returns the thread's highest.
@@ -147,10 +159,8 @@ DEVICE KeyRange joined_over_rows(KeyRange range) {
 }
 
 struct Step {
-    const int first, stride, end;
+    int first, stride, end;
     Tile tiles[DEPTH];
-
-    DEVICE Step(int first, int stride, int end) : first(first), stride(stride), end(end) {}
 
     template <class Take> DEVICE void each_tile(Take take) {
         UNROLL for (int i = 0; i < DEPTH; i++) {
@@ -183,6 +193,7 @@ DEVICE void prefetch(const Cache &cache, int first, int end) {
 }
 
 DEVICE void prefetch_step(const Cache &cache, int step) {
+    if (LOADS_EARLY && !step) return;
     prefetch(cache, first_key(cache, threadIdx.x / 32) + step * DEPTH * tile_stride(cache.a),
              cache.a.keys);
 }
@@ -192,15 +203,35 @@ struct Walk {
     const Operands row{{{a, own_team()}}};
     // The shuffle tells the compiler that a warp agrees on its tiles.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), stride = tile_stride(a);
+    Step step{first_key(row, warp), stride, a.keys};
+    int held = LOADS_EARLY ? a.held_keys : 0; // of the keys, those that the tiles have right
 
-    // Returns where the rows' keys end. All loads come first, so that a step waits for memory once.
-    DEVICE int take_step(WarpSoftmax &softmax, int first, int end) const {
-        Step step{first, stride, end};
+    DEVICE void start() {
+        if (LOADS_EARLY) step.each_tile([&](Tile &tile) { tile.load(row, step.end - 1); });
+    }
+
+    // Where a row's own update starts is known a load later, and is seldom before the others'.
+    DEVICE void complete_tiles() {
+        const int updated = row.updated();
+#pragma unroll 1
+        for (int from = held;; from = updated) {
+            step.each_tile([&](Tile &tile) {
+                if (!LOADS_EARLY || tile.first + DEALT_KEYS > from) tile.load(row, step.end - 1);
+            });
+            if (!LOADS_EARLY || !HAS_UPDATED || !from || from <= updated) break;
+        }
+        held = 0;
+    }
+
+    // All loads come first, so that a step waits for memory once.
+    DEVICE void take_step(WarpSoftmax &softmax) {
         QueryPart query_part;
         query_part.load(row.asked, true);
         const KeyRange range = row.find_range();
-        step.each_tile([&](Tile &tile) { tile.load(row, end - 1); });
-        if (first + 2 * DEPTH * stride < end) prefetch(row, first + 2 * DEPTH * stride, end);
+        step.each_tile([&](Tile &tile) { tile.load_masks(row, step.end - 1); });
+        complete_tiles();
+        const int later = step.first + 2 * DEPTH * stride;
+        if (later < step.end) prefetch(row, later, step.end);
 
         const KeyRange seen = joined_over_rows(range);
         const Queries queries(query_part);
@@ -210,18 +241,20 @@ struct Walk {
         const float shift = softmax.raise_peak(highest);
         step.each_tile(
             [&](Tile &tile) { tile.clear_values_outside(seen), tile.add_to(softmax, shift); });
-        return seen.end;
+        step.first += DEPTH * stride, step.end = seen.end;
     }
 
-    DEVICE Merged<PARTS> attend() const {
+    DEVICE Merged<PARTS> attend() {
         // Unless there is a window, the first keys are loaded without waiting for the ends.
-        auto [begin, end] = HAS_BEGINS ? joined_over_rows(row.find_range()) : KeyRange{0, a.keys};
-        int first = first_key(row, warp);
-        if (HAS_BEGINS && begin >= first + DEALT_KEYS)
-            first += ((begin - first - DEALT_KEYS) / stride + 1) * stride;
+        if (HAS_BEGINS) {
+            const auto [begin, end] = joined_over_rows(row.find_range());
+            if (begin >= step.first + DEALT_KEYS)
+                step.first += ((begin - step.first - DEALT_KEYS) / stride + 1) * stride;
+            step.end = end;
+        }
         WarpSoftmax softmax;
 #pragma unroll 1
-        for (; first < end; first += DEPTH * stride) end = take_step(softmax, first, end);
+        while (step.first < step.end) take_step(softmax);
         Partial *const parts = (Partial *)shared_memory();
         softmax.store(parts + warp);
         __syncthreads();

@@ -40,6 +40,12 @@ struct Operands : Cache {
     const char *const masks =
         HAS_MASK ? settled(MASK_IS_SPLIT ? MATRIX(mask) : ROW(mask)) : nullptr;
     const RowInputs inputs{a, head, query};
+#if HAS_UPDATED
+    const char *const updated_at = settled(MATRIX(updated));
+    DEVICE int updated() const { return *(const int *)updated_at; }
+#else
+    DEVICE int updated() const { return a.keys; }
+#endif
 
     DEVICE KeyRange find_range() const {
         KeyRange range = inputs.key_range();

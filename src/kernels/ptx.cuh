@@ -191,6 +191,16 @@ DEVICE uint4 load_streamed(const uint4 *from, bool exists) {
     return v;
 }
 
+// The same for what a kernel that still runs may write: each call asks L2 again.
+DEVICE uint4 load_current(const void *from, bool exists) {
+    uint4 v = {};
+    asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %5, 0;"
+                 "@exists ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+                 : "l"(from), "r"(int(exists)));
+    return v;
+}
+
 // Where a copy leaves what it has read. With the last, L2 also fetches the rest of the line.
 enum Caching { IN_L2, IN_L1, LINE_IN_L2 };
 

@@ -210,6 +210,37 @@ static void fi__replace_shown_weights(fi__attention_match *m, fi__value attentio
                   fi__finish(m->g, &draft));
 }
 
+/* ---- A cache that each row updates at its own position ---- */
+
+/* The update of a slice along the keys whose matrices are that input; or NULL. */
+static fi__value fi__update_under(const fi__attention_match *m, int input) {
+    fi__value x = fi__under_reshapes(m->inputs[input]);
+    int rows = fi__rank(x) - 2;
+    bool is_update = x->primitive == FI__UPDATE_SLICE && x->as.update.axis == rows &&
+                     !x->as.update.wraps && fi__surely_equal(fi__dim(x, rows), m->keys) &&
+                     fi__surely_equal(fi__dim(x, rows + 1), fi__dim(m->inputs[input], 2));
+    return is_update ? x : NULL;
+}
+
+/* Under dependent launch, decoding loads the keys before that position while it still waits. */
+static void fi__add_update_starts(fi__attention_match *m) {
+    fi__graph *g = m->g;
+    fi__value keys = fi__update_under(m, FI__KEYS), values = fi__update_under(m, FI__VALUES);
+    if (!m->rule.is_decoding || m->rule.begins || !(m->r->schedule->card->features & FI__HAS_PDL) ||
+        !keys || !values || keys->inputs[FI__STARTS] != values->inputs[FI__STARTS] ||
+        !fi__surely_same_shape(&keys->shape, &values->shape))
+        return;
+    fi__value starts = fi__cast(g, keys->inputs[FI__STARTS], FI_I32);
+    fi__shape matrices = keys->shape;
+    matrices.dims[matrices.rank - 2] = matrices.dims[matrices.rank - 1] = fi__fixed(1);
+    if (fi__rank(starts) && !fi__is_unit(starts, fi__rank(starts) - 1)) return;
+    fi__size dims[] = {fi__elements(&matrices), fi__fixed(1), fi__fixed(1)};
+    while (m->inputs[m->rule.updated]) m->rule.updated++;
+    fi__set_attention_input(m, m->rule.updated,
+                            fi__reshape_to(g, fi__broadcast(g, starts, &matrices), 3, dims),
+                            m->rule.sharing[FI__KEYS]);
+}
+
 /* ---- The result ---- */
 
 /* The only user of `x`, in the old graph: itself if it is an output, and NULL if it has more. */
@@ -335,6 +366,7 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
     fi__add_mask_input(m, &rule->ends, &m->ends, false);
     fi__add_mask_input(m, &rule->unmasked, &m->unmasked, false);
     fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
+    fi__add_update_starts(m);
     return fi__reshape(m->g, fi__attend(m), &second->shape);
 }
 

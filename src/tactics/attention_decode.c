@@ -202,6 +202,33 @@ static int64_t fi__built_in_stride(const fi__attention_problem *p, int input) {
     return fi__is_fixed(stride) ? fi__pin(stride) * fi__operand_bytes(p, input) : 0;
 }
 
+/* How many leading rows of that input are a state's from before this run, unless the rule's
+   `updated` says fewer. */
+static fi__size fi__held_keys(fi__lowering *l, const fi__attention_problem *p, int input) {
+    const fi__memref *memref = &p->inputs[input].memref;
+    fi__value x = fi__view_base(p->node->inputs[input]);
+    int state =
+        memref->buffer->storage == FI__IN_SLOT ? fi__state_in(l->script, memref->buffer->slot) : -1;
+    if (state < 0) return fi__fixed(0);
+    if (x->primitive == FI__INPUT) return p->keys;
+    int axis = x->primitive == FI__CONCAT                             ? x->as.axis
+               : x->primitive == FI__UPDATE_SLICE && p->rule->updated ? x->as.update.axis
+                                                                      : -1;
+    bool walks_axis = axis >= 0 && fi__surely_is(memref->offset, 0) &&
+                      fi__surely_equal(p->keys, fi__dim(x, axis)) &&
+                      fi__surely_equal(memref->strides[2], fi__destination(l, x)->strides[axis]);
+    return walks_axis ? fi__dim(l->schedule->state_inputs[state], axis) : fi__fixed(0);
+}
+
+static void fi__pass_held_keys(fi__lowering *l, fi__kernel_desc *d,
+                               const fi__attention_problem *p) {
+    fi__size of_keys = fi__held_keys(l, p, FI__KEYS);
+    fi__size held = fi__size_min(of_keys, fi__held_keys(l, p, FI__VALUES));
+    fi__set(d, "LOADS_EARLY",
+            l->card->features & FI__HAS_PDL && !p->rule->begins && !fi__surely_is(held, 0));
+    fi__pass_int(d, "held_keys", held);
+}
+
 static void fi__set_decoding(fi__kernel_desc *d, const fi__attention_problem *p,
                              const fi__decoding_layout *layout) {
     const fi__attention_rule *rule = p->rule;
@@ -243,6 +270,7 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     d.reads_table = true;
     fi__set_decoding(&d, &p, &layout);
     fi__pass_attention(&d, &p, layout.tiles);
+    fi__pass_held_keys(l, &d, &p);
     fi__pass_splits(l, &d, &p, &layout, blocks);
     fi__pass_weights(l, &d, &p);
 

@@ -221,6 +221,7 @@ static void fi__pass_score_features(fi__kernel_desc *d, const fi__attention_prob
     fi__pass_row_input(d, "HAS_ENDS", "end", p, rule->ends);
     fi__pass_row_input(d, "HAS_UNMASKED", "unmasked", p, rule->unmasked);
     fi__pass_row_input(d, "HAS_SINKS", "sink", p, rule->sinks);
+    fi__pass_row_input(d, "HAS_UPDATED", "updated", p, rule->updated);
     if (fi__has_clamp(rule, FI__PRODUCT_CLAMP))
         fi__pass_clamp(d, "CLAMPS_PRODUCT", "product", rule, FI__PRODUCT_CLAMP);
     if (fi__has_clamp(rule, FI__BIAS_CLAMP))

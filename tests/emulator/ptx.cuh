@@ -85,6 +85,9 @@ DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
 DEVICE uint4 load_streamed(const uint4 *from, bool exists) { return exists ? *from : uint4{}; }
+DEVICE uint4 load_current(const void *from, bool exists) {
+    return load_streamed((const uint4 *)from, exists);
+}
 enum Caching { IN_L2, IN_L1, LINE_IN_L2 };
 // It reads, so that the sanitizer checks the address.
 DEVICE void prefetch_to_l2(const void *line) { (void)*(const volatile char *)line; }

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from byte_products import as_architecture
 from contrib_models import Contrib
 from harness import Model, assert_close
 from held_state import assert_as_fed_back, fed_back_cache, outcomes_of
@@ -51,6 +52,22 @@ def test_rows_of_different_lengths(device, width):
     calls = [step([509, 3], 509, 509), *(step([510 + i, 4 + i], 510 + i) for i in range(5))]
     calls += [("reorder", [0]), step([517], 517, 3), ("get", CACHES[0]), ("get", CACHES[1])]
     assert_as_fed_back(device, fed_back_cache(group_query(width), CACHES, 1, WIDTH, "f"), calls)
+
+
+def test_keys_that_are_loaded_early_are_loaded_again_where_a_step_writes(cpu, gpu):
+    """Only a real GPU starts attention before the step's tokens are stored."""
+    model = group_query(dtype=np.float16)
+    calls = [step([140, 3], 140, 140), *(step([141 + i, 12 + i], 141 + i) for i in range(8))]
+    calls += [step([total], total, 3) for total in range(151, 166, 3)]
+    for _, _, feed in calls:
+        feed["x"] = np.float16(feed["x"])
+    calls.insert(9, ("reorder", [0]))
+    feed = calls[1][2] | {name: np.zeros((2, 1, 140, WIDTH), np.float16) for name in CACHES}
+    launches = cpu.inspect(model, "--kvCache", inputs=feed, architecture="sm_90")
+    [source] = [x["source"] for x in launches if x["tactic"].startswith("attention.decode.mma")]
+    assert "LOADS_EARLY = 1" in source
+    by_hand = fed_back_cache(model, CACHES, 1, WIDTH, np.float16)
+    assert_as_fed_back(as_architecture(gpu, "sm_90"), by_hand, calls, 2**-9, precision="fp16")
 
 
 def test_what_a_short_row_does_not_reach_is_zero(device):
