@@ -231,6 +231,7 @@ typedef struct fi__attention_rule {
     double scale, fill; /* the scale is positive */
     double cap;         /* unless it is 0, a scaled product `x` becomes cap * tanh(x / cap) */
     fi__score_clamp clamps[FI__SCORE_CLAMPS];
+    double highest_weight; /* unless it is 0, the softmax saturates there, and sums to less */
     /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
        the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
      */
@@ -270,7 +271,8 @@ static inline bool fi__bends_scores(const fi__attention_rule *rule) {
            fi__has_clamp(rule, FI__BIAS_CLAMP);
 }
 static inline bool fi__has_score_features(const fi__attention_rule *rule) {
-    return fi__bends_scores(rule) || rule->begins || rule->ends || rule->sinks;
+    return fi__bends_scores(rule) || rule->begins || rule->ends || rule->sinks ||
+           rule->highest_weight > 0;
 }
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };

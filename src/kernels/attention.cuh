@@ -4,6 +4,10 @@
 // next ones are copied in. A run's keys are dealt to the rows of shared memory so that a thread's
 // scores belong to LANES neighbouring keys, whose masks it can load at once.
 //
+// With the macro CLAMPS_WEIGHTS, the softmax saturates. A weight's share of its row is known only
+// at the end, so if one is then too high, the block walks its keys again. The two walks are
+// unrolled, so that the first pays nothing for the second.
+//
 // Settings: the types Element and Output; WIDTH, VALUE_WIDTH, WARPS, BLOCKS, RUNS, STAGES,
 // OCCUPANCY; HAS_PRODUCER, a further warpgroup that does the copying; and the macro QUANTIZES, if
 // Output has 8 bits.
@@ -12,6 +16,9 @@
 #include "copies.cuh"
 #if QUANTIZES
 #include "quantize.cuh"
+#endif
+#ifndef CLAMPS_WEIGHTS
+#define CLAMPS_WEIGHTS 0
 #endif
 
 constexpr int THREADS = 32 * WARPS, COPIERS = HAS_PRODUCER ? 128 : THREADS;
@@ -125,6 +132,8 @@ template <class Join> DEVICE float across_row(float x, Join join) {
 
 struct Softmax {
     float peaks[ROWS], decays[ROWS] = {}, sums[ROWS] = {}; // the sums are of this thread's keys
+    bool is_final = false; // the peaks and sums are of all keys, which are being weighed again
+    float highest = 0;     // the share at which a weight then saturates
 
     DEVICE Softmax() {
         UNROLL for (int row = 0; row < ROWS; row++) peaks[row] = negative_infinity();
@@ -134,6 +143,7 @@ struct Softmax {
     // bare products.
     template <bool ARE_SCALED> DEVICE void weigh(Scores &scores, float scale) {
         const float before = ARE_SCALED ? 1 : scale * LOG2_E, after = ARE_SCALED ? LOG2_E : 1;
+        if (is_final) return weigh_again(scores, before, after);
         UNROLL for (int row = 0; row < ROWS; row++) {
             float peak = scores.at(row, 0);
             UNROLL for (int i = 1; i < RUNS * LANES; i++) peak = fmaxf(peak, scores.at(row, i));
@@ -148,6 +158,30 @@ struct Softmax {
                 sums[row] += score = power_of_two(fmaf(score, before, -shift) * after);
             }
         }
+    }
+
+    DEVICE void weigh_again(Scores &scores, float before, float after) const {
+        UNROLL for (int row = 0; row < ROWS; row++) {
+            const float shift = shift_for(peaks[row]), limit = 4 * highest * sums[row];
+            UNROLL for (int i = 0; i < RUNS * LANES; i++) {
+                float &score = scores.at(row, i);
+                score = fminf(power_of_two(fmaf(score, before, -shift) * after), limit);
+            }
+        }
+    }
+
+    // Once all keys and sinks are counted. Returns whether any key of the block has a share above
+    // `share`, and leaves each thread a quarter of its rows' sums.
+    DEVICE bool saturates_at(float share) {
+        bool exceeds = false;
+        UNROLL for (int row = 0; row < ROWS; row++) {
+            const float sum = across_row(sums[row], [](float x, float y) { return x + y; });
+            const float largest = HAS_SINKS ? decays[row] : 1;
+            exceeds |= sum > 0 && largest > share * sum;
+            sums[row] = sum / 4, decays[row] = 1;
+        }
+        is_final = true, highest = share;
+        return __syncthreads_or(exceeds);
     }
 
     // Each thread of a row counts a quarter of its sink.
@@ -349,12 +383,16 @@ template <class KeyLayout, class ValueLayout> struct Block {
     }
 
     // Through shared memory from `rows` on. With a producer, each warp stores its own queries.
+    // If weights turn out to saturate, it stores nothing and returns false.
     template <class Layout = OutputRows>
-    DEVICE void store(Totals &totals, Softmax &softmax, char *rows = shared_memory()) const {
-        if constexpr (HAS_SINKS) {
+    DEVICE bool store(Totals &totals, Softmax &softmax, char *rows = shared_memory()) const {
+        if (HAS_SINKS && !softmax.is_final) {
             softmax.add_sinks([&](int row) { return inputs_of(row).sink(); });
             softmax.rescale(totals);
         }
+#if CLAMPS_WEIGHTS
+        if (!softmax.is_final && softmax.saturates_at(a.highest_weight)) return false;
+#endif
         constexpr int TEAM = HAS_PRODUCER ? 32 : THREADS;
         const auto meet = [] { HAS_PRODUCER ? synchronize_warp() : __syncthreads(); };
         const int row = HAS_PRODUCER ? warp_row : 0, query = first_query + row;
@@ -364,5 +402,6 @@ template <class KeyLayout, class ValueLayout> struct Block {
         meet();
         store_results<Layout, TEAM>(MATRIX(output) + query * a.output_stride, a.output_stride, rows,
                                     row, min(a.queries - query, TEAM / 2 * BLOCKS));
+        return true;
     }
 };

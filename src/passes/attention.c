@@ -327,7 +327,7 @@ static bool fi__count_queries(fi__attention_match *m, fi__value first, fi__value
         m->queries = fi__common_divisor(m->queries, rows);
     m->heads = fi__size_div(fi__span(&first->shape, 0, 2), m->queries);
     m->rule.is_decoding = m->is_step && fi__most(m->queries) <= FI__MOST_DECODED_QUERIES;
-    return m->rule.is_decoding || !m->rule.weights_output;
+    return m->rule.is_decoding ? m->rule.highest_weight == 0 : !m->rule.weights_output;
 }
 
 static bool fi__is_usable_factor(double factor) {
@@ -345,8 +345,7 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
     if (rule->weights_output) weights = fi__under_reshapes(weights);
     fi__value scores = fi__match_softmax(m, weights, &uses);
     fi__value first = scores ? fi__trace_scores(m, scores, uses, 0) : NULL;
-    if (!first || fi__may_clip_softmax(m) ||
-        !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2)) ||
+    if (!first || !fi__fits_attention_kernel(first, fi__dim(first->inputs[0], 2)) ||
         !fi__count_queries(m, first, scores, second))
         return NULL;
 

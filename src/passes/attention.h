@@ -22,7 +22,6 @@ typedef struct fi__attention_match {
     fi__size columns; /* of the softmax: the keys, and a sink if there is one */
     bool is_step;     /* of a loop that holds state */
     bool is_capped;
-    bool has_narrow_softmax; /* it is rounded to levels that start at 0, and end below 1 */
     fi__value path[FI__LONGEST_WALK + 1]; /* from the softmax's input to the first product */
     fi__score_mask bias, mask, begins, ends, unmasked, sinks;
     /* The second product's right operand. Where it is zeroed past each row's count of keys,
@@ -54,9 +53,6 @@ static inline bool fi__can_hide_keys(const fi__attention_match *m) {
 /* The scores, if `x`, with up to `uses` users, is their softmax. `uses` becomes how often that
    reads them. */
 FI__LIB fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses);
-/* Whether its levels may stand for a Clip. No kernel holds the softmax, and so none can clamp it.
- */
-FI__LIB bool fi__may_clip_softmax(const fi__attention_match *m);
 
 /* ---- attention_scores.c ---- */
 

@@ -1,6 +1,8 @@
 /* Recognises the softmax of attention, however it is spelled. */
 #include "passes/attention.h"
 
+#include <math.h>
+
 /* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
 static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
     while ((x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses))
@@ -8,20 +10,24 @@ static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *
     return x;
 }
 
-static bool fi__levels_end_below_one(fi__value round_trip) {
+/* The softmax is not rounded to its levels, but saturates where they end. False if that is unknown.
+   Levels that are meant to reach 1 may end a step short, as with a scale of 1 / 256. */
+static bool fi__take_weight_levels(fi__attention_match *m, fi__value round_trip) {
+    double *highest = &m->rule.highest_weight;
     fi__level_range range;
-    return fi__range_of_round_trip(round_trip, &range) && range.lowest == 0 &&
-           range.highest + range.step < 1;
+    if (!fi__range_of_round_trip(round_trip, &range) || range.highest <= 0) return false;
+    if (range.highest + fmin(range.step, 1.0 / 256) < 1)
+        *highest = *highest > 0 ? fmin(*highest, range.highest) : range.highest;
+    return true;
 }
 
-/* The same for the softmax's result, which may be rounded too. */
+/* Skips the conversions of the softmax's result, and its rounding too. */
 static fi__value fi__skip_rounding(fi__attention_match *m, fi__value x, int *uses) {
     for (;; x = x->inputs[0]->inputs[0], *uses = 1) {
         x = fi__skip_conversions(m, x, uses);
         if (!fi__drops_rounding(m, x) || !fi__absorb(m, x, *uses) ||
-            !fi__absorb(m, x->inputs[0], 1))
+            !fi__absorb(m, x->inputs[0], 1) || !fi__take_weight_levels(m, x))
             return x;
-        m->has_narrow_softmax |= fi__levels_end_below_one(x);
     }
 }
 
@@ -122,15 +128,4 @@ fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
     *uses = 1;
     x = fi__skip_shift(m, weights->inputs[0], uses);
     return has_sinks ? fi__match_sinks(m, x, uses) : x;
-}
-
-/* ONNX Runtime removes a Clip only after an operator that it quantizes, and only into asymmetric
-   levels. It gives those of a softmax the range 0 to 1 otherwise. A bare product's scores are no
-   sign that it quantized the softmax, since they are rounded in files that quantize only products.
- */
-bool fi__may_clip_softmax(const fi__attention_match *m) {
-    const fi__value *step = m->path;
-    while (fi__is_view(*step)) step++;
-    if (!m->has_narrow_softmax || !fi__is_round_trip(*step)) return false;
-    return fi__view_base((*step)->inputs[0]->inputs[0])->primitive != FI__MATMUL;
 }

@@ -61,7 +61,9 @@ static bool fi__weigh_keys(const fi__attending *at, double *weights, int64_t key
     }
     double sum = exp(sink - peak);
     for (int64_t key = 0; key < keys; key++) sum += weights[key] = exp(weights[key] - peak);
-    for (int64_t key = 0; key < keys; key++) weights[key] /= sum;
+    const fi__score_clamp clamp = {0, rule->highest_weight};
+    for (int64_t key = 0; key < keys; key++)
+        weights[key] = fi__clamped_score(&clamp, weights[key] / sum);
     return rule->zeroes_nan_rows && isnan(sum);
 }
 

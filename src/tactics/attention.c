@@ -115,14 +115,27 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
            (fi__fetches_late(p, tile) ? 0 : fi__mask_registers(p, tile));
 }
 
+/* Where the softmax saturates, addresses for a second walk of the keys live through the first. */
+static int64_t fi__registers_left(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    return FI__MOST_ATTENTION_REGISTERS - fi__attention_registers(p, tile) -
+           (p->rule->highest_weight > 0 ? 20 : 0);
+}
+
 /* With one stage, whether registers are left for the next keys and values too. */
 static bool fi__holds_keys(const fi__attention_problem *p, const fi__attention_tile *tile) {
     const int64_t run = 128; /* the bytes of a row that neighbouring threads copy */
     int64_t size = (int64_t)fi_type_size(p->type), rows = FI__MAX(tile->keys, 4 * tile->warps);
     int64_t bytes = fi__round_up(p->width * size, run) + fi__round_up(p->value_width * size, run);
     int64_t registers = rows * bytes / 4 / (32 * (int64_t)tile->warps);
-    return tile->stages == 1 &&
-           fi__attention_registers(p, tile) + registers <= FI__MOST_ATTENTION_REGISTERS;
+    return tile->stages == 1 && registers <= fi__registers_left(p, tile);
+}
+
+/* Whether those addresses take the masks' registers. With two stages, a row of floats still fits.
+ */
+static bool fi__crowds_out_masks(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    if (p->rule->highest_weight == 0) return false;
+    if (tile->stages == 1) return !fi__holds_keys(p, tile);
+    return fi__registers_left(p, tile) < 0 && fi__mask_registers(p, tile) > tile->keys / 4;
 }
 
 static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
@@ -163,7 +176,7 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set_macro(d, "SCORE_COLUMNS", tile->keys);
     fi__set_macro(d, "SCORE_SUMS", tile->keys / 2);
     fi__set_macro(d, "COMPUTES_BIAS", p->computes_bias);
-    fi__set(d, "FETCHES_LATE", fi__fetches_late(p, tile));
+    fi__set(d, "FETCHES_LATE", fi__fetches_late(p, tile) || fi__crowds_out_masks(p, tile));
     fi__set(d, "OCCUPANCY", tile->occupancy);
     fi__set(d, "IS_EXACT", p->is_exact);
     fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
@@ -198,6 +211,12 @@ static void fi__pass_quantizer(fi__kernel_desc *d, const fi__group *group) {
     d->program->origin = fi__join_origins(d->program->job, d->program->origin, group->origin);
     fi__pass_float(d, "output_scale", fi__known_parameter(quantize, FI__SCALE, 1));
     fi__pass_float(d, "output_zero", fi__known_parameter(quantize, FI__ZERO_POINT, 0));
+}
+
+static void fi__pass_highest_weight(fi__kernel_desc *d, const fi__attention_rule *rule) {
+    if (rule->highest_weight == 0) return;
+    fi__set_macro(d, "CLAMPS_WEIGHTS", 1);
+    fi__pass_float(d, "highest_weight", (float)rule->highest_weight);
 }
 
 static void fi__pass_extremes(fi__lowering *l, fi__kernel_desc *d, fi__value extremes) {
@@ -249,6 +268,7 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
     fi__set(&d, "QUERY_STAGES", stages.queries);
     fi__set(&d, "STAGES", stages.keys);
     fi__pass_attention(&d, &p, tiles);
+    fi__pass_highest_weight(&d, p.rule);
     fi__pass_quantizer(&d, group);
     fi__pass_extremes(l, &d, group->extremes);
     if (is_pingpong) {
@@ -357,13 +377,13 @@ static double fi__padded_work(const fi__card *card, const fi__attention_problem 
 }
 
 /* The producer's threads cover at least 32 rows at a time, so narrower heads would overrun a run.
- */
+   It goes on to the next tile, and so cannot walk the keys again for weights that saturate. */
 static void fi__propose_pingpong(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     const int64_t narrowest = 24, fewest_keys = 129, fewest_queries = 65;
     const fi__card *card = l->card;
     fi__attention_problem p = fi__flash_problem_of(l, group);
     if (FI__MIN(p.width, p.value_width) < narrowest || fi__guess(p.keys) < fewest_keys ||
-        fi__guess(p.queries) < fewest_queries)
+        fi__guess(p.queries) < fewest_queries || p.rule->highest_weight > 0)
         return;
     double each_score = fi__attending_microseconds(card, &p, fi__pingpong_tiles) /
                         fi__padded_work(card, &p, 64, 64);

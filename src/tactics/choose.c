@@ -47,6 +47,7 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
                                 rule->is_decoding, rule->weights_output != 0};
         if (rule->is_decoding || fi__has_score_features(rule))
             key = fi__mix_bytes(key, features, sizeof features);
+        if (rule->highest_weight > 0) key = fi__mix(key, 1);
         for (int i = FI__VALUES + 1; detail == FI__EXACT_SIZES && i < anchor->input_count; i++)
             key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
         return fi__mix_bytes(key, masks, sizeof masks);

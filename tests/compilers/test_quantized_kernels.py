@@ -5,6 +5,7 @@ import pytest
 from byte_products import E4M3, E5M2, Products
 from compilers.test_kernels import check_compiles, nvrtc
 from passes.test_rounded_scores import FUSED, RoundedScores
+from passes.test_rounded_softmax import HIGHEST, RoundedSoftmax
 
 __all__ = ["nvrtc"]
 
@@ -41,6 +42,15 @@ def test_a_requantized_product_with_a_residual(nvrtc, cpu, architecture, tactic,
 
 def test_attention_whose_scores_saturate(nvrtc, cpu):
     check_forced(nvrtc, cpu, RoundedScores(FUSED["swin"]), "attention.wgmma", "sm_90a", "--fp16")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tactic", "width"),
+    [("sm_90a", "attention.wgmma", 64), ("sm_75", "attention.mma", 256)],
+)
+def test_attention_whose_softmax_saturates(nvrtc, cpu, architecture, tactic, width):
+    model = RoundedSoftmax(HIGHEST, width=width, has_sinks=True)
+    check_forced(nvrtc, cpu, model, tactic, architecture, "--fp16")
 
 
 @pytest.mark.parametrize(

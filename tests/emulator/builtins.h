@@ -32,6 +32,7 @@ struct alignas(16) uint4 {
 extern "C" void *memcpy(void *to, const void *from, size_t size) noexcept;
 
 inline void __syncthreads() { emulator::sync_threads(); }
+inline int __syncthreads_or(int vote) { return emulator::any_in_block(vote); }
 inline void *__cvta_shared_to_generic(unsigned address) {
     return emulator::shared_pointer(address, 1);
 }

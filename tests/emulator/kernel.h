@@ -29,6 +29,7 @@ void sync_threads(unsigned first_threads = 0); // by default all
 void sync_cluster();
 unsigned long long shuffle(unsigned mask, unsigned long long bits, unsigned source_lane);
 unsigned ballot(unsigned mask, bool vote);
+bool any_in_block(bool vote);
 
 char *shared_memory();
 unsigned shared_address(const void *pointer);

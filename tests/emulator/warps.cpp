@@ -128,6 +128,18 @@ unsigned ballot(unsigned mask, bool vote) {
     return operands.votes;
 }
 
+bool any_in_block(bool vote) {
+    const Collective share_votes = [](Thread *threads) {
+        const Dim size = position.block_size;
+        const unsigned count = size.x * size.y * size.z;
+        bool any = false;
+        for (unsigned i = 0; i < count; i++) any |= operands_of<bool>(threads[i]);
+        for (unsigned i = 0; i < count; i++) operands_of<bool>(threads[i]) = any;
+    };
+    join_threads(0, share_votes, &vote);
+    return vote;
+}
+
 void copy_async(unsigned to, const void *sixteen_bytes) {
     AsyncCopy copy = {shared_vector(to), {}, self->committed_groups};
     memcpy(copy.data.data(), sixteen_bytes, 16);

@@ -90,20 +90,20 @@ def test_random_forms(cpu, tmp_path):
         check_on_the_reference(cpu, RoundedScores(text, seed), tmp_path)
 
 
-@pytest.mark.parametrize("clipped", ["nothing", "scores", "softmax"])
+@pytest.mark.parametrize("clipped", ["nothing", "scores", "softmax", "bare softmax"])
 def test_a_clip_that_the_quantizer_removes(cpu, tmp_path, clipped):
     m = Network()
     q, k, v = (m.input(m.noise(HEADS, KEYS, WIDTH)) for _ in range(3))
     x = m.node("MatMul", m.node("Mul", q, f32(0.5)), m.node("Transpose", k, perm=[0, 2, 1]))
-    x = m.node("Add", x, m.input(m.noise(HEADS, 1, KEYS)))
+    if clipped != "bare softmax":
+        x = m.node("Add", x, m.input(m.noise(HEADS, 1, KEYS)))
     x = m.node("Softmax", m.node("Clip", x, f32(-2), f32(2)) if clipped == "scores" else x)
     m.output(
-        m.node("MatMul", m.node("Clip", x, f32(0), f32(0.3)) if clipped == "softmax" else x, v)
+        m.node("MatMul", m.node("Clip", x, f32(0), f32(0.3)) if "softmax" in clipped else x, v)
     )
     file, expected = quantized(m, "qdq", tmp_path), oracle(m)
     assert "Clip" not in [node.op_type for node in onnx.load(file).graph.node]
-    tactics = [launch["tactic"].split(".")[0] for launch in cpu.inspect(file, inputs=m.feeds)]
-    assert ("attention" in tactics) == (clipped != "softmax")
+    assert any(x["tactic"].startswith("attention") for x in cpu.inspect(file, inputs=m.feeds))
     assert_l2(after_passes(cpu, file, expected, tmp_path, "90", inputs=m.feeds), expected, 0.05)
 
 
