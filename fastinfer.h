@@ -6962,8 +6962,17 @@ typedef struct fi__conv_rule {
 
 enum { FI__QUERIES, FI__KEYS, FI__VALUES, FI__MOST_ATTENTION_INPUTS = 8 };
 
+/* Where a quantized file's levels end. It does nothing if the two are equal. */
+typedef struct fi__score_clamp {
+    double least, most;
+} fi__score_clamp;
+
+/* What is clamped: a scaled product, a score with its bias, and that with a mask of floats. */
+enum { FI__PRODUCT_CLAMP, FI__BIAS_CLAMP, FI__MASK_CLAMP, FI__SCORE_CLAMPS };
+
 /* For each head, softmax(scores) times values. A score is scale * query . key, capped, or `fill`
-   where the mask says so, plus the bias. The heads of a whole batch are numbered together.
+   where the mask says so, plus the bias. A mask of float32 is instead added after the bias, which
+   must then have a clamp. The heads of a whole batch are numbered together.
 
    Queries, keys and values are [matrices, position, width]. The bias and the mask, which follow
    them if they exist, are [matrices, query or 1, key or 1], and the inputs after those are
@@ -6974,7 +6983,8 @@ typedef struct fi__attention_rule {
     fi__size sharing[FI__MOST_ATTENTION_INPUTS], merged_heads, diagonal;
     double scale, fill; /* the scale is positive */
     double cap;         /* unless it is 0, a scaled product `x` becomes cap * tanh(x / cap) */
-    double least, most; /* unless they are equal, it is first clamped to these */
+    fi__score_clamp clamps[FI__SCORE_CLAMPS];
+    double highest_weight; /* unless it is 0, the softmax saturates there, and sums to less */
     /* Unless it is 0, 1 + the index of the graph's output that is the softmax. That is a node on
        the same inputs with `is_weights` set, which nothing reads, and the other's kernel fills it.
      */
@@ -6987,7 +6997,10 @@ typedef struct fi__attention_rule {
     /* And for a hint, in bool: within its bounds, neither bias nor mask changes a query's scores.
      */
     int unmasked;
-    int sinks;           /* and for the float32 score of one more key, whose value is 0 */
+    int sinks; /* and for the float32 score of one more key, whose value is 0 */
+    /* And for a hint, in int32: where the update of a slice starts that gives the keys and values.
+     */
+    int updated;
     int fills_where;     /* the value of the mask that selects `fill` */
     int fills_last;      /* `fill` replaces the bias too */
     int zeroes_nan_rows; /* a row whose softmax is NaN gives 0 */
@@ -6999,14 +7012,20 @@ typedef struct fi__attention_rule {
     int is_weights;  /* the result is the softmax, [heads, query, key] */
 } fi__attention_rule;
 
-static inline bool fi__clamps_scores(const fi__attention_rule *rule) {
-    return rule->least < rule->most;
+static inline bool fi__has_clamp(const fi__attention_rule *rule, int which) {
+    return rule->clamps[which].least < rule->clamps[which].most;
+}
+static inline double fi__clamped_score(const fi__score_clamp *clamp, double x) {
+    if (clamp->least == clamp->most) return x;
+    return x < clamp->least ? clamp->least : x > clamp->most ? clamp->most : x;
 }
 static inline bool fi__bends_scores(const fi__attention_rule *rule) {
-    return rule->cap > 0 || fi__clamps_scores(rule);
+    return rule->cap > 0 || fi__has_clamp(rule, FI__PRODUCT_CLAMP) ||
+           fi__has_clamp(rule, FI__BIAS_CLAMP);
 }
 static inline bool fi__has_score_features(const fi__attention_rule *rule) {
-    return fi__bends_scores(rule) || rule->begins || rule->ends || rule->sinks;
+    return fi__bends_scores(rule) || rule->begins || rule->ends || rule->sinks ||
+           rule->highest_weight > 0;
 }
 
 enum { FI__GRU_GATES = 3, FI__LSTM_GATES = 4, FI__MOST_RECURRENT_SUMS = 1024 };
@@ -7210,6 +7229,10 @@ static inline int fi__matrix_operands(fi__value x) {
 }
 static inline bool fi__is_decoding(fi__value x) {
     return x->primitive == FI__ATTENTION && x->as.attention.is_decoding;
+}
+static inline bool fi__adds_mask(fi__value attention) {
+    int mask = attention->as.attention.mask;
+    return mask && attention->inputs[mask]->type != FI_BOOL;
 }
 static inline fi__value fi__filter_mask(fi__value x) {
     return x->primitive == FI__CONV && x->input_count > 2 ? x->inputs[2] : NULL;
@@ -8722,20 +8745,28 @@ static bool fi__is_in_range(const fi__attending *at, int64_t key) {
            (!rule->ends || key < fi__attended(at, rule->ends, at->query, 0).integer);
 }
 
-/* In float32, since a mask counts on swallowing the product, and two masks on overflowing. */
-static float fi__attention_score(const fi__attending *at, int64_t key) {
+static float fi__unbiased_score(const fi__attending *at, int64_t key) {
     const fi__attention_rule *rule = &at->node->as.attention;
-    float bias = rule->bias ? (float)fi__attended(at, rule->bias, at->query, key).real : 0;
-    if (rule->mask &&
-        (fi__attended(at, rule->mask, at->query, key).integer != 0) == rule->fills_where)
-        return (float)rule->fill + (rule->fills_last ? 0 : bias);
     double product = 0;
     for (int64_t i = 0; i < fi__actual_dim(at->node->inputs[FI__KEYS], 2); i++)
         product += fi__attended(at, FI__QUERIES, at->query, i).real *
                    fi__attended(at, FI__KEYS, key, i).real;
-    product *= rule->scale;
-    if (fi__clamps_scores(rule)) product = fmin(fmax(product, rule->least), rule->most);
-    return (float)(rule->cap > 0 ? rule->cap * tanh(product / rule->cap) : product) + bias;
+    product = fi__clamped_score(&rule->clamps[FI__PRODUCT_CLAMP], product * rule->scale);
+    return (float)(rule->cap > 0 ? rule->cap * tanh(product / rule->cap) : product);
+}
+
+/* In float32, since a mask counts on swallowing the product, and two masks on overflowing. */
+static float fi__attention_score(const fi__attending *at, int64_t key) {
+    const fi__attention_rule *rule = &at->node->as.attention;
+    bool adds_mask = fi__adds_mask(at->node);
+    bool fills = rule->mask && !adds_mask &&
+                 (fi__attended(at, rule->mask, at->query, key).integer != 0) == rule->fills_where;
+    if (fills && rule->fills_last) return (float)rule->fill;
+    float score = fills ? (float)rule->fill : fi__unbiased_score(at, key);
+    if (rule->bias) score += (float)fi__attended(at, rule->bias, at->query, key).real;
+    score = (float)fi__clamped_score(&rule->clamps[FI__BIAS_CLAMP], score);
+    if (adds_mask) score += (float)fi__attended(at, rule->mask, at->query, key).real;
+    return (float)fi__clamped_score(&rule->clamps[FI__MASK_CLAMP], score);
 }
 
 /* Fills in the softmax, and returns whether the row is to be all zeros. */
@@ -8749,7 +8780,9 @@ static bool fi__weigh_keys(const fi__attending *at, double *weights, int64_t key
     }
     double sum = exp(sink - peak);
     for (int64_t key = 0; key < keys; key++) sum += weights[key] = exp(weights[key] - peak);
-    for (int64_t key = 0; key < keys; key++) weights[key] /= sum;
+    const fi__score_clamp clamp = {0, rule->highest_weight};
+    for (int64_t key = 0; key < keys; key++)
+        weights[key] = fi__clamped_score(&clamp, weights[key] / sum);
     return rule->zeroes_nan_rows && isnan(sum);
 }
 
@@ -18149,7 +18182,7 @@ static fi__value fi__packed_table(fi__graph *g, const fi__onnx_call *call, int a
         call, is_bytes || ((table->type == FI_I4 || table->type == FI_U4) && m.packing.bits == 4),
         "a table of %s does not hold codes of %d bits", fi_type_name(table->type), m.packing.bits);
     FI__REQUIRE(call, !is_bytes || m.packing.bits == 8 || axis == fi__rank(table) - 1,
-                "packed bytes must be quantised along their last axis");
+                "packed bytes must be quantized along their last axis");
     FI__REQUIRE(call, fi__is_float(call->in[SCALES]->type), "its scales are %s, not floats",
                 fi_type_name(call->in[SCALES]->type));
     fi__value rows = fi__runs_along(g, call, 0, table, axis, fi__dim(table, axis));
@@ -19019,7 +19052,7 @@ static fi__value fi__import_quantize(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0];
     fi_type type =
         fi__type_attribute(call, "output_dtype", call->in[2] ? call->in[2]->type : FI_U8);
-    FI__REQUIRE(call, fi__grid_of(type), "cannot quantise to %s", fi_type_name(type));
+    FI__REQUIRE(call, fi__grid_of(type), "cannot quantize to %s", fi_type_name(type));
     fi_type precision = fi__type_attribute(call, "precision", call->in[1]->type);
     if (!fi__is_float(precision)) precision = FI_F64;
     fi_type counting = fi__counting_type(precision, type);
@@ -19056,7 +19089,7 @@ static fi__value fi__import_dequantize(fi__graph *g, const fi__onnx_call *call) 
     fi__value x = call->in[0], scale = call->in[1];
     fi_type type = fi__type_attribute(call, "output_dtype", scale->type);
     FI__REQUIRE(call, (fi__grid_of(x->type) || x->type == FI_I32) && fi__is_float(type),
-                "cannot dequantise %s to %s", fi_type_name(x->type), fi_type_name(type));
+                "cannot dequantize %s to %s", fi_type_name(x->type), fi_type_name(type));
     fi_type counting = scale->type == type ? fi__counting_type(type, x->type) : FI_F32;
     fi__value zero = fi__zero_point(g, call, 2, x->type, counting);
     fi__granularity how = fi__read_granularity(g, call, fi__cast(g, scale, counting), zero);
@@ -19178,7 +19211,7 @@ static fi__value fi__import_fp8_quantize(fi__graph *g, const fi__onnx_call *call
 static fi__value fi__import_fp8_dequantize(fi__graph *g, const fi__onnx_call *call) {
     fi__value x = call->in[0], scale = fi__single_parameter(g, call, call->in[1]);
     FI__REQUIRE(call, (x->type == FI_U8 || x->type == FI_F8_E4M3FN) && fi__is_float(scale->type),
-                "cannot dequantise %s to %s", fi_type_name(x->type), fi_type_name(scale->type));
+                "cannot dequantize %s to %s", fi_type_name(x->type), fi_type_name(scale->type));
     if (fi__is_map(x, FI__BITCAST) && x->inputs[0]->type == FI_F8_E4M3FN) x = x->inputs[0];
     return fi__dequantize(g, fi__bitcast(g, x, FI_F8_E4M3FN), scale, NULL, scale->type);
 }
@@ -24774,9 +24807,6 @@ typedef struct fi__level_range {
 
 /* False unless it is known. */
 FI__LIB bool fi__range_of_round_trip(fi__value round_trip, fi__level_range *range);
-/* Quantizers remove a Relu or a Clip, and leave its work to the saturation of the next levels. True
-   if those of this round trip start at 0, or span less than the ones that its input has. */
-FI__LIB bool fi__may_stand_for_clip(fi__value round_trip);
 
 /* ---- scaled_products.c ---- */
 
@@ -24841,6 +24871,7 @@ typedef struct fi__attention_match {
        `counted` is the comparison that says so. */
     fi__value values, counted;
     fi__value row_scaling; /* of the bare scores, which moves to the queries */
+    fi__score_clamp clamp; /* of the levels passed since the last bias, in the softmax's units */
 } fi__attention_match;
 
 /* Whether `x` has no more users than the `uses` that the match accounts for. */
@@ -24853,6 +24884,11 @@ static inline bool fi__absorb(fi__attention_match *m, fi__value x, int uses) {
    Exact precision does, and so leaves such attention unfused. */
 static inline bool fi__drops_rounding(const fi__attention_match *m, fi__value x) {
     return m->r->schedule->precision != FI_PRECISION_EXACT && fi__is_round_trip(x);
+}
+
+/* Not once a score saturates after its bias: no key then has a weight of 0. */
+static inline bool fi__can_hide_keys(const fi__attention_match *m) {
+    return !fi__has_clamp(&m->rule, FI__BIAS_CLAMP);
 }
 
 /* ---- attention_softmax.c ---- */
@@ -25033,10 +25069,10 @@ static bool fi__split_causal_mask(fi__attention_match *m, int input, fi__value *
         fi__size_max(fi__size_min(split.diagonal, m->keys), fi__size_times(m->queries, -1));
     /* A finite score still counts in a row that has no better, as under padding on the left. */
     bool fill_hides = rule->fill == -INFINITY;
-    rule->ends_at_diagonal =
-        input == rule->mask
-            ? fill_hides && fi__is_filled_with(sides[1], rule->fills_where)
-            : fi__is_filled_with(sides[1], -INFINITY) && (!rule->fills_last || fill_hides);
+    bool hides = input == rule->mask
+                     ? fill_hides && fi__is_filled_with(sides[1], rule->fills_where)
+                     : fi__is_filled_with(sides[1], -INFINITY) && (!rule->fills_last || fill_hides);
+    rule->ends_at_diagonal = hides && fi__can_hide_keys(m);
     return true;
 }
 
@@ -25120,6 +25156,37 @@ static void fi__replace_shown_weights(fi__attention_match *m, fi__value attentio
     draft.as.attention.is_weights = true;
     fi__table_put(m->g->job, &m->g->job->scratch, &m->r->outputs, (fi__key)m->rule.weights_output,
                   fi__finish(m->g, &draft));
+}
+
+/* ---- A cache that each row updates at its own position ---- */
+
+/* The update of a slice along the keys whose matrices are that input; or NULL. */
+static fi__value fi__update_under(const fi__attention_match *m, int input) {
+    fi__value x = fi__under_reshapes(m->inputs[input]);
+    int rows = fi__rank(x) - 2;
+    bool is_update = x->primitive == FI__UPDATE_SLICE && x->as.update.axis == rows &&
+                     !x->as.update.wraps && fi__surely_equal(fi__dim(x, rows), m->keys) &&
+                     fi__surely_equal(fi__dim(x, rows + 1), fi__dim(m->inputs[input], 2));
+    return is_update ? x : NULL;
+}
+
+/* Under dependent launch, decoding loads the keys before that position while it still waits. */
+static void fi__add_update_starts(fi__attention_match *m) {
+    fi__graph *g = m->g;
+    fi__value keys = fi__update_under(m, FI__KEYS), values = fi__update_under(m, FI__VALUES);
+    if (!m->rule.is_decoding || m->rule.begins || !(m->r->schedule->card->features & FI__HAS_PDL) ||
+        !keys || !values || keys->inputs[FI__STARTS] != values->inputs[FI__STARTS] ||
+        !fi__surely_same_shape(&keys->shape, &values->shape))
+        return;
+    fi__value starts = fi__cast(g, keys->inputs[FI__STARTS], FI_I32);
+    fi__shape matrices = keys->shape;
+    matrices.dims[matrices.rank - 2] = matrices.dims[matrices.rank - 1] = fi__fixed(1);
+    if (fi__rank(starts) && !fi__is_unit(starts, fi__rank(starts) - 1)) return;
+    fi__size dims[] = {fi__elements(&matrices), fi__fixed(1), fi__fixed(1)};
+    while (m->inputs[m->rule.updated]) m->rule.updated++;
+    fi__set_attention_input(m, m->rule.updated,
+                            fi__reshape_to(g, fi__broadcast(g, starts, &matrices), 3, dims),
+                            m->rule.sharing[FI__KEYS]);
 }
 
 /* ---- The result ---- */
@@ -25208,7 +25275,7 @@ static bool fi__count_queries(fi__attention_match *m, fi__value first, fi__value
         m->queries = fi__common_divisor(m->queries, rows);
     m->heads = fi__size_div(fi__span(&first->shape, 0, 2), m->queries);
     m->rule.is_decoding = m->is_step && fi__most(m->queries) <= FI__MOST_DECODED_QUERIES;
-    return m->rule.is_decoding || !m->rule.weights_output;
+    return m->rule.is_decoding ? m->rule.highest_weight == 0 : !m->rule.weights_output;
 }
 
 static bool fi__is_usable_factor(double factor) {
@@ -25246,6 +25313,7 @@ static fi__value fi__match_attention(fi__attention_match *m, fi__value second) {
     fi__add_mask_input(m, &rule->ends, &m->ends, false);
     fi__add_mask_input(m, &rule->unmasked, &m->unmasked, false);
     fi__add_mask_input(m, &rule->sinks, &m->sinks, false);
+    fi__add_update_starts(m);
     return fi__reshape(m->g, fi__attend(m), &second->shape);
 }
 
@@ -25312,7 +25380,7 @@ void fi__quantize_attention_results(fi__schedule *s) {
 }
 #line 1 "src/passes/attention_scores.c"
 /* Recognises what happens to attention's scores between the first product and the softmax: scales,
-   a soft cap, biases and masks. */
+   a soft cap, biases, masks, and the saturation of levels. */
 
 
 #include <float.h>
@@ -25427,7 +25495,8 @@ static bool fi__are_worth_taking(const fi__attention_match *m, const fi__key_ran
 static bool fi__take_ranges(fi__attention_match *m, fi__value *mask, bool hides_where,
                             const fi__shape *scores) {
     bool may_gain = m->is_step || m->counted || m->is_capped || m->sinks.value;
-    if (!may_gain || !scores->rank || (m->mask.value && m->rule.fill != -INFINITY) ||
+    if (!may_gain || !fi__can_hide_keys(m) || !scores->rank ||
+        (m->mask.value && m->rule.fill != -INFINITY) ||
         !fi__surely_equal(scores->dims[scores->rank - 1], m->keys))
         return false;
     fi__key_ranges ranges = fi__find_key_ranges(m->g, *mask, hides_where, m->counted);
@@ -25488,6 +25557,7 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
     fi__is_uniform(where->inputs[fills_where ? 1 : 2], &fill);
     fill.real *= m->rule.scale;
     if (fabs(fill.real) > FLT_MAX) fill.real *= INFINITY;
+    fill.real = fi__clamped_score(&m->clamp, fill.real);
     for (int depth = 0; depth < FI__LONGEST_WALK && fi__is_map(x, FI__NOT);
          depth++, x = x->inputs[0]) {
         m->origin = fi__join_origins(m->g->job, m->origin, x->origin);
@@ -25497,32 +25567,61 @@ static bool fi__take_mask(fi__attention_match *m, fi__value where, fi__value sco
         fills_where = false;
     if (!x) return true;
     if (!m->mask.value) m->rule.fill = fill.real, m->rule.fills_where = fills_where;
-    else if (fill.real != m->rule.fill || (follows_bias && !isinf(fill.real))) return false;
+    else if (m->mask.value->type != FI_BOOL || fill.real != m->rule.fill ||
+             (follows_bias && !(isinf(fill.real) && fi__can_hide_keys(m))))
+        return false;
     if (fills_where != m->rule.fills_where) x = fi__unary(m->g, FI__NOT, x);
     fi__join_mask(m->g, &m->mask, m->rule.fills_where ? FI__OR : FI__AND, x, &where->shape);
     return true;
 }
 
-static bool fi__is_scaled_product(const fi__value *step) {
-    double factor = 1;
-    while (fi__is_view(*step) || fi__is_map_with(*step, FI__RETYPES) ||
-           fi__match_scaling(*step, &factor))
-        step++;
-    return (*step)->primitive == FI__MATMUL;
+/* ---- Levels. Scores are not rounded to them, but do saturate: a quantizer leaves the work of a
+   Relu or a Clip to that. Each function returns whether the kernels can do the same. ---- */
+
+static bool fi__is_clamping(const fi__attention_match *m) { return m->clamp.least < m->clamp.most; }
+
+static bool fi__take_levels(fi__attention_match *m, fi__value round_trip) {
+    fi__level_range range;
+    if (m->row_scaling || !fi__range_of_round_trip(round_trip, &range)) return false;
+    if (isinf(range.step)) return true; /* as calibrated on masks whose sum overflows */
+    /* Levels that span a mask are so coarse that all true scores may round to the highest. */
+    fi__score_clamp own = {
+        fi__clamped_score(&m->clamp, range.lowest * m->rule.scale),
+        fi__clamped_score(&m->clamp, (range.highest + range.step / 2) * m->rule.scale)};
+    m->clamp = own;
+    return fi__is_clamping(m);
 }
 
-/* Scores are not rounded to their levels, but do saturate: a quantizer leaves the work of a Relu or
-   a Clip to that. False if that seems to have happened where the kernel cannot clamp. */
-static bool fi__take_saturation(fi__attention_match *m, const fi__value *step) {
-    fi__attention_rule *rule = &m->rule;
-    fi__level_range range;
-    if (!fi__range_of_round_trip(*step, &range)) return true;
-    if (m->row_scaling || !fi__is_scaled_product(step)) return !fi__may_stand_for_clip(*step);
-    bool is_first = !fi__clamps_scores(rule);
-    rule->least = fmax(range.lowest * rule->scale, is_first ? -INFINITY : rule->least);
-    rule->most = fmin(range.highest * rule->scale, is_first ? INFINITY : rule->most);
-    return fi__clamps_scores(rule);
+static double fi__before_cap(double score, double cap) {
+    return cap * atanh(fmin(fmax(score / cap, -1), 1));
 }
+
+static bool fi__take_cap(fi__attention_match *m) {
+    m->rule.cap = m->rule.scale;
+    if (!fi__is_clamping(m)) return true;
+    m->clamp.least = fi__before_cap(m->clamp.least, m->rule.cap);
+    m->clamp.most = fi__before_cap(m->clamp.most, m->rule.cap);
+    return fi__is_clamping(m);
+}
+
+/* Of the bias that is taken next. It cannot join a later one, which becomes a mask of floats. */
+static bool fi__take_bias_clamp(fi__attention_match *m) {
+    const fi__score_clamp no_clamp = FI__ZERO;
+    fi__attention_rule *rule = &m->rule;
+    if (!fi__is_clamping(m)) return true;
+    if (m->bias.value) {
+        if (m->mask.value) return false;
+        m->mask = m->bias;
+        m->mask.value = fi__cast(m->g, m->bias.value, FI_F32);
+        m->bias.value = NULL;
+        rule->clamps[FI__MASK_CLAMP] = rule->clamps[FI__BIAS_CLAMP];
+    }
+    rule->clamps[FI__BIAS_CLAMP] = m->clamp;
+    m->clamp = no_clamp;
+    return true;
+}
+
+/* ---- The whole path ---- */
 
 bool fi__take_path(fi__attention_match *m) {
     bool has_inner_bias = false;
@@ -25537,30 +25636,50 @@ bool fi__take_path(fi__attention_match *m) {
         if (m->row_scaling == *step &&
             !fi__surely_equal(fi__dim(*step, fi__rank(*step) - 1), m->keys))
             return false;
-        if (fi__is_round_trip(*step) && !fi__take_saturation(m, step)) return false;
+        if (fi__is_round_trip(*step) && !fi__take_levels(m, *step)) return false;
         m->rule.scale *= factor;
-        if (fi__is_map(*step, FI__TANH)) m->rule.cap = m->rule.scale;
+        if (fi__is_map(*step, FI__TANH) && !fi__take_cap(m)) return false;
         if (fi__is_map(*step, FI__WHERE) && !fi__take_mask(m, step[0], step[1], has_inner_bias))
             return false;
         if (!fi__is_map(*step, FI__ADD) && !fi__is_map(*step, FI__SUB)) continue;
+        if (!fi__take_bias_clamp(m)) return false;
         fi__take_bias(m, step[0], step[1]);
         has_inner_bias = m->mask.value != NULL;
     }
+    m->rule.clamps[FI__PRODUCT_CLAMP] = m->clamp;
     return true;
 }
 #line 1 "src/passes/attention_softmax.c"
 /* Recognises the softmax of attention, however it is spelled. */
 
 
-/* The value under reshapes, casts and rounding. `uses`, those expected of the uppermost, is
- * updated. */
+#include <math.h>
+
+/* The value under reshapes and casts. `uses`, those expected of the uppermost, is updated. */
 static fi__value fi__skip_conversions(fi__attention_match *m, fi__value x, int *uses) {
-    for (;; x = x->inputs[0], *uses = 1) {
-        bool rounds = fi__drops_rounding(m, x) && fi__has_one_use(m->r, x->inputs[0]);
-        if (!(rounds || x->primitive == FI__RESHAPE || fi__is_float_cast(x)) ||
-            !fi__absorb(m, x, *uses))
+    while ((x->primitive == FI__RESHAPE || fi__is_float_cast(x)) && fi__absorb(m, x, *uses))
+        x = x->inputs[0], *uses = 1;
+    return x;
+}
+
+/* The softmax is not rounded to its levels, but saturates where they end. False if that is unknown.
+   Levels that are meant to reach 1 may end a step short, as with a scale of 1 / 256. */
+static bool fi__take_weight_levels(fi__attention_match *m, fi__value round_trip) {
+    double *highest = &m->rule.highest_weight;
+    fi__level_range range;
+    if (!fi__range_of_round_trip(round_trip, &range) || range.highest <= 0) return false;
+    if (range.highest + fmin(range.step, 1.0 / 256) < 1)
+        *highest = *highest > 0 ? fmin(*highest, range.highest) : range.highest;
+    return true;
+}
+
+/* Skips the conversions of the softmax's result, and its rounding too. */
+static fi__value fi__skip_rounding(fi__attention_match *m, fi__value x, int *uses) {
+    for (;; x = x->inputs[0]->inputs[0], *uses = 1) {
+        x = fi__skip_conversions(m, x, uses);
+        if (!fi__drops_rounding(m, x) || !fi__absorb(m, x, *uses) ||
+            !fi__absorb(m, x->inputs[0], 1) || !fi__take_weight_levels(m, x))
             return x;
-        if (rounds) fi__absorb(m, x = x->inputs[0], 1);
     }
 }
 
@@ -25644,16 +25763,16 @@ static fi__value fi__match_sinks(fi__attention_match *m, fi__value x, int *uses)
 }
 
 fi__value fi__match_softmax(fi__attention_match *m, fi__value x, int *uses) {
-    x = fi__skip_conversions(m, x, uses);
+    x = fi__skip_rounding(m, x, uses);
     if (fi__match_nan_guard(m, x, *uses)) {
         m->rule.zeroes_nan_rows = true;
         *uses = 3;
-        x = fi__skip_conversions(m, x->inputs[2], uses);
+        x = fi__skip_rounding(m, x->inputs[2], uses);
     }
     bool has_sinks = fi__drops_last_column(m, x) && fi__absorb(m, x, *uses);
     if (has_sinks) {
         *uses = 1;
-        x = fi__skip_conversions(m, x->inputs[0], uses);
+        x = fi__skip_rounding(m, x->inputs[0], uses);
     }
     m->columns = fi__size_plus(m->keys, has_sinks);
     fi__value weights = fi__match_normalization(m, x);
@@ -27349,7 +27468,7 @@ static fi__value fi__is_unmasked(const fi__attention_match *m, fi__value bias,
 
 void fi__bound_mask(fi__attention_match *m) {
     bool is_bounded = m->begins.value || m->ends.value || m->rule.ends_at_diagonal;
-    if (is_bounded || !fi__is_long_work(m)) return;
+    if (is_bounded || !fi__can_hide_keys(m) || !fi__is_long_work(m)) return;
     fi__graph *g = m->g;
     fi__score_mask term = fi__hiding_term(m);
     if (!fi__is_worth_bounding(m, &term)) return;
@@ -28032,7 +28151,9 @@ static bool fi__is_spelled_out_product(fi__value node) {
 }
 
 static bool fi__is_bias(fi__value node, int input) {
-    return node->primitive == FI__ATTENTION && input && input == node->as.attention.bias;
+    return node->primitive == FI__ATTENTION && input &&
+           (input == node->as.attention.bias ||
+            (input == node->as.attention.mask && fi__adds_mask(node)));
 }
 
 static bool fi__magnifies_rounding(const fi__precision_facts *own, fi__value node, int input) {
@@ -28693,7 +28814,7 @@ static fi__value fi__quantize_product(fi__rewriter *r, fi__value product) {
         return fi__product_of_steps(r, product, &a, &b);
     }
     fi__value packed = fi__pack_weight(r, product);
-    if (has_left != has_right && !packed) why = "only one of its operands is quantised to 8 bits";
+    if (has_left != has_right && !packed) why = "only one of its operands is quantized to 8 bits";
     g->origin = x ? origin : product->origin;
     return fi__product_of_floats(g, product, x ? x : product->inputs[0], packed, why);
 }
@@ -29589,7 +29710,7 @@ fi__graph *fi__rewrite(const fi__schedule *s, fi__rule *rule) {
 }
 #line 1 "src/passes/rounded_projections.c"
 /* A quantized file rounds attention's queries, keys and values, each to levels of its own. They
-   still merge into one product, whose epilogue takes its scales and zero points by column. */
+   still come from one product, whose epilogue takes its scales and zero points by column. */
 
 
 enum { FI__MOST_SIBLINGS = FI__VALUES + 1 };
@@ -29598,6 +29719,8 @@ enum { FI__MOST_SIBLINGS = FI__VALUES + 1 };
 typedef struct fi__rounded_projection {
     int operand;
     fi__value matmul, result; /* attention reads a view of the result */
+    fi__value slice;          /* in their place, if the file has one product for all */
+    int64_t columns;
     /* Biases, factors and round trips, the last first. Merging takes them from the end. */
     fi__value steps[FI__MOST_MOVES];
     int step_count;
@@ -29610,13 +29733,10 @@ typedef struct fi__projection_merger {
     fi__graph *g;
     fi__rounded_projection members[FI__MOST_SIBLINGS];
     int count;
+    int axis, rank; /* that of the columns, and that of what has them */
 } fi__projection_merger;
 
 /* ---- Matching ---- */
-
-static int64_t fi__columns_of(const fi__rounded_projection *p) {
-    return fi__most(fi__dim(p->matmul, 2));
-}
 
 static fi__value fi__bias_of(fi__value sum) { return sum->inputs[!sum->inputs[0]->is_weight]; }
 
@@ -29629,6 +29749,13 @@ static fi__value fi__before_step(const fi__rewriter *r, fi__value x) {
     for (int i = 1; i < x->input_count; i++)
         if (!fi__is_uniform(x->inputs[i], NULL)) return NULL;
     return rounds ? x->inputs[0]->inputs[0] : x->inputs[0];
+}
+
+static void fi__push_step(fi__job *job, fi__rounded_projection *p, fi__value step) {
+    p->steps[p->step_count++] = step;
+    if (!fi__is_round_trip(step)) return;
+    p->is_rounded = true;
+    p->origin = fi__join_origins(job, p->origin, step->inputs[0]->origin);
 }
 
 static bool fi__steps_go_by_column(const fi__rounded_projection *p) {
@@ -29652,15 +29779,12 @@ static bool fi__match_rounded_projection(const fi__rewriter *r, fi__value x,
         p->origin = fi__join_origins(r->g->job, p->origin, x->origin);
         if (fi__applies_weight(x)) {
             p->matmul = x;
+            p->columns = fi__most(fi__dim(x, 2));
             return x->type != FI_F64 && fi__is_fixed(fi__dim(x, 2)) &&
                    fi__is_whole_vectors(fi__dim(x, 2)) && fi__steps_go_by_column(p);
         }
         if (p->step_count == FI__MOST_MOVES) break;
-        if (x->primitive != FI__RESHAPE) p->steps[p->step_count++] = x;
-        if (fi__is_round_trip(x)) {
-            p->is_rounded = true;
-            p->origin = fi__join_origins(r->g->job, p->origin, x->inputs[0]->origin);
-        }
+        if (x->primitive != FI__RESHAPE) fi__push_step(r->g->job, p, x);
         x = x->primitive == FI__RESHAPE ? x->inputs[0] : fi__before_step(r, x);
     }
     return false;
@@ -29689,21 +29813,21 @@ static void fi__gather_projections(const fi__rewriter *r, fi__value attention,
 static fi__value fi__by_member(const fi__projection_merger *m, fi_type type,
                                const double *numbers) {
     fi__graph *g = m->g;
-    int64_t run = fi__columns_of(m->members), runs = 0;
+    int64_t run = m->members->columns, runs = 0;
     bool are_same = true;
     for (int i = 1; i < m->count; i++) {
-        run = fi__greatest_common_divisor(run, fi__columns_of(&m->members[i]));
+        run = fi__greatest_common_divisor(run, m->members[i].columns);
         are_same &= numbers[i] == numbers[0];
     }
     if (are_same) return fi__scalar(g, type, numbers[0]);
     FI__ARRAY(float) table = FI__ZERO;
     for (int i = 0; i < m->count; i++)
-        for (int64_t at = 0; at < fi__columns_of(&m->members[i]); at += run, runs++)
+        for (int64_t at = 0; at < m->members[i].columns; at += run, runs++)
             FI__PUSH(g->job, table, (float)numbers[i]);
     fi__shape column = {2, {fi__fixed(runs), fi__fixed(1)}};
     fi__shape all = {2, {fi__fixed(runs), fi__fixed(run)}}, row = {1, {fi__fixed(runs * run)}};
     fi__value held = fi__cast(g, fi__literal(g, FI_F32, &column, table.items), type);
-    return fi__reshape(g, fi__broadcast(g, held, &all), &row);
+    return fi__along(g, fi__reshape(g, fi__broadcast(g, held, &all), &row), m->axis, m->rank);
 }
 
 static double fi__known_input(fi__value map, int which, double otherwise) {
@@ -29727,7 +29851,7 @@ static fi__value fi__merge_arithmetic(fi__projection_merger *m, fi__value x, fi_
     double factors[FI__MOST_SIBLINGS] = {0};
     for (int i = 0; i < m->count; i++) {
         fi__value step = fi__pop_step(&m->members[i], op);
-        fi__shape row = {1, {fi__dim(m->members[i].matmul, 2)}};
+        fi__shape row = {1, {fi__fixed(m->members[i].columns)}};
         if (op != FI__ADD) factors[i] = fi__known_input(step, 1, 1);
         else if (step) biases[i] = fi__reshape(g, fi__bias_of(step), &row);
         else biases[i] = fi__broadcast(g, fi__scalar(g, x->type, 0), &row);
@@ -29775,16 +29899,25 @@ static fi__value fi__next_step(const fi__projection_merger *m) {
     return next;
 }
 
-static fi__value fi__merged_result(fi__projection_merger *m) {
-    fi__graph *g = m->g;
-    fi__value weights[FI__MOST_SIBLINGS] = {NULL};
-    for (int i = 0; i < m->count; i++) weights[i] = m->members[i].matmul->inputs[1];
-    fi__value x =
-        fi__matmul(g, m->members[0].matmul->inputs[0], fi__concat(g, weights, m->count, 2));
+static fi__value fi__merge_steps(fi__projection_merger *m, fi__value x) {
     for (fi__value step; x && (step = fi__next_step(m));)
         x = fi__is_map(step, FI__DEQUANTIZE) ? fi__merge_roundings(m, x)
                                              : fi__merge_arithmetic(m, x, step->as.op);
     return x;
+}
+
+static void fi__build_for_members(const fi__projection_merger *m) {
+    m->g->origin = NULL;
+    for (int i = 0; i < m->count; i++)
+        m->g->origin = fi__join_origins(m->g->job, m->g->origin, m->members[i].origin);
+}
+
+static fi__value fi__merged_result(fi__projection_merger *m) {
+    fi__graph *g = m->g;
+    fi__value weights[FI__MOST_SIBLINGS] = {NULL};
+    for (int i = 0; i < m->count; i++) weights[i] = m->members[i].matmul->inputs[1];
+    fi__value weight = fi__concat(g, weights, m->count, 2);
+    return fi__merge_steps(m, fi__matmul(g, m->members[0].matmul->inputs[0], weight));
 }
 
 /* The views that lead from `base` to `view`, of `x` instead. */
@@ -29798,22 +29931,20 @@ static fi__value fi__same_views_of(fi__graph *g, fi__value view, fi__value base,
 static fi__value fi__merge_for_attention(fi__rewriter *r, fi__value node) {
     fi__graph *g = r->g;
     fi__projection_merger m = FI__ZERO;
-    m.g = g;
+    m.g = g, m.axis = 2, m.rank = 3;
     fi__gather_projections(r, node, &m);
     if (m.count < 2) return node;
     const fi__origin *own = g->origin;
-    g->origin = NULL;
-    for (int i = 0; i < m.count; i++)
-        g->origin = fi__join_origins(g->job, g->origin, m.members[i].origin);
+    fi__build_for_members(&m);
     fi__value merged = fi__merged_result(&m);
     fi__value *inputs =
         FI__COPY(g->job, &g->job->scratch, fi__value, node->inputs, node->input_count);
     int64_t start = 0;
     for (const fi__rounded_projection *p = m.members; merged && p < m.members + m.count; p++) {
         g->origin = NULL; /* the product has it */
-        fi__value part = fi__fixed_slice(g, merged, 2, start, fi__columns_of(p));
+        fi__value part = fi__fixed_slice(g, merged, 2, start, p->columns);
         inputs[p->operand] = fi__same_views_of(g, inputs[p->operand], p->result, part);
-        start += fi__columns_of(p);
+        start += p->columns;
     }
     g->origin = own;
     return merged ? fi__clone(g, node, inputs) : node;
@@ -29821,49 +29952,90 @@ static fi__value fi__merge_for_attention(fi__rewriter *r, fi__value node) {
 
 /* ---- Where the file has one product for all three ---- */
 
-/* The slice that `x` rounds and moves, only moved; or NULL. Factors join `scale`, if given. */
-static fi__value fi__unrounded_slice(fi__graph *g, fi__value x, double *scale,
-                                     const fi__origin **origin, int moves) {
-    if (moves > FI__MOST_MOVES) return NULL;
-    if (x->primitive == FI__VIEW && fi__guess(fi__count(x)) < fi__guess(fi__count(x->inputs[0])))
-        return x;
-    if (fi__is_round_trip(x) && fi__may_stand_for_clip(x)) return NULL;
-    double factor = 1;
-    fi__value before = fi__is_view(x)         ? x->inputs[0]
-                       : fi__is_round_trip(x) ? x->inputs[0]->inputs[0]
-                       : scale                ? fi__match_scaling(x, &factor)
-                                              : NULL;
-    fi__value slice = before ? fi__unrounded_slice(g, before, scale, origin, moves + 1) : NULL;
-    if (!slice) return NULL;
-    if (fi__is_view(x) && slice == before) return x;
-    if (scale) *scale *= factor;
-    *origin = fi__join_origins(g->job, *origin, x->origin);
-    if (fi__is_round_trip(x)) *origin = fi__join_origins(g->job, *origin, x->inputs[0]->origin);
-    return fi__is_view(x) ? fi__same_view_of(g, x, slice) : slice;
+static bool fi__match_rounded_slice(const fi__rewriter *r, fi__value x, fi__rounded_projection *p) {
+    for (int moves = 0; x && moves < FI__MOST_MOVES && x->partition == r->g->partition; moves++) {
+        if (x->primitive == FI__VIEW &&
+            fi__guess(fi__count(x)) < fi__guess(fi__count(x->inputs[0]))) {
+            p->slice = x;
+            return true;
+        }
+        fi__value before = fi__is_view(x) ? x->inputs[0] : fi__before_step(r, x);
+        if (before && !fi__is_view(x)) {
+            if (fi__is_map(x, FI__ADD) || !fi__has_one_use(r, x) || fi__broadcasts(x, before))
+                break;
+            p->origin = fi__join_origins(r->g->job, p->origin, x->origin);
+            fi__push_step(r->g->job, p, x);
+        }
+        x = before;
+    }
+    return false;
 }
 
-/* Rounding a slice would take a launch, so attention does without, as for its scores. */
-static fi__value fi__read_slices_unrounded(fi__rewriter *r, fi__value node) {
+/* How many places `slice` reads in a row along `axis` of its input, from `start` on; or 0. */
+static int64_t fi__run_of_slice(fi__value slice, int axis, int64_t start) {
+    const fi__view_rule *rule = &slice->as.view;
+    int64_t length = 1;
+    for (int own = 0; own < fi__rank(slice); own++) {
+        if (rule->source[own] != axis || !rule->step[own] || fi__is_unit(slice, own)) continue;
+        if (rule->step[own] != 1 || length > 1 || !fi__is_fixed(fi__dim(slice, own))) return 0;
+        length = fi__most(fi__dim(slice, own));
+    }
+    return fi__surely_is(rule->start[axis], start) ? length : 0;
+}
+
+/* Whether some of the slices divide the merger's axis of `whole` among them. They become the
+ * members. */
+static bool fi__divide_axis(fi__projection_merger *m, fi__value whole,
+                            const fi__rounded_projection *slices) {
+    int64_t end = 0;
+    m->count = 0;
+    for (int turn = 0; turn < FI__MOST_SIBLINGS * FI__MOST_SIBLINGS; turn++) {
+        fi__rounded_projection p = slices[turn % FI__MOST_SIBLINGS];
+        if (!p.slice || p.slice->inputs[0] != whole) continue;
+        end += p.columns = fi__run_of_slice(p.slice, m->axis, end);
+        if (p.columns) m->members[m->count++] = p;
+    }
+    return m->count > 1 && fi__surely_is(fi__dim(whole, m->axis), end);
+}
+
+/* The views that lead from the member's slice to `x`, without its steps, and of `whole`. */
+static fi__value fi__sliced_again(const fi__rewriter *r, const fi__rounded_projection *p,
+                                  fi__value x, fi__value whole) {
+    if (!fi__is_view(x)) return fi__sliced_again(r, p, fi__before_step(r, x), whole);
+    if (x != p->slice) whole = fi__sliced_again(r, p, x->inputs[0], whole);
+    r->g->origin = x->origin;
+    return fi__same_view_of(r->g, x, whole);
+}
+
+/* Rounding a slice would take a launch, so the whole is rounded where it is computed. */
+static fi__value fi__round_before_slicing(fi__rewriter *r, fi__value node) {
     fi__graph *g = r->g;
-    const fi__origin *origin = g->origin;
-    fi__value draft = fi__copy_node(g->job, &g->job->scratch, node);
+    fi__rounded_projection slices[FI__MOST_SIBLINGS] = FI__ZERO;
+    fi__value whole = NULL;
+    for (int i = 0; i < FI__MOST_SIBLINGS; i++) {
+        slices[i].operand = i;
+        if (fi__match_rounded_slice(r, node->inputs[i], &slices[i]) && slices[i].is_rounded)
+            whole = slices[i].slice->inputs[0];
+    }
+    if (!whole) return node;
+    fi__projection_merger m = FI__ZERO;
+    m.g = g, m.rank = fi__rank(whole);
+    while (m.axis < m.rank && !fi__divide_axis(&m, whole, slices)) m.axis++;
+    if (m.axis == m.rank) return node;
+    const fi__origin *own = g->origin;
+    fi__build_for_members(&m);
+    fi__value rounded = fi__merge_steps(&m, whole);
     fi__value *inputs =
         FI__COPY(g->job, &g->job->scratch, fi__value, node->inputs, node->input_count);
-    bool changes = false;
-    g->origin = NULL;
-    for (int i = 0; i <= FI__VALUES && !fi__must_be_exact(r->schedule, node); i++) {
-        double *scale = i == FI__VALUES ? NULL : &draft->as.attention.scale;
-        fi__value slice = fi__unrounded_slice(g, inputs[i], scale, &origin, 0);
-        changes |= slice && slice != inputs[i];
-        if (slice) inputs[i] = slice;
-    }
-    g->origin = origin;
-    return changes ? fi__retyped_clone(g, draft, inputs, node->type) : node;
+    for (const fi__rounded_projection *p = m.members; rounded && p < m.members + m.count; p++)
+        inputs[p->operand] = fi__sliced_again(r, p, inputs[p->operand], rounded);
+    g->origin = own;
+    return fi__clone(g, node, inputs);
 }
 
 fi__value fi__merge_rounded_projections(fi__rewriter *r, fi__value node) {
     if (node->primitive != FI__ATTENTION) return node;
-    return fi__merge_for_attention(r, fi__read_slices_unrounded(r, node));
+    return fi__merge_for_attention(r, fi__round_before_slicing(r, node));
 }
 #line 1 "src/passes/scaled_products.c"
 /* Dynamic quantization writes an integer product, and then scales it. That becomes a float product
@@ -30371,13 +30543,6 @@ static bool fi__spans(const fi__level_range *whole, const fi__level_range *part)
 
 bool fi__range_of_round_trip(fi__value round_trip, fi__level_range *range) {
     return fi__range_of_levels(round_trip, round_trip->inputs[0]->type, range);
-}
-
-bool fi__may_stand_for_clip(fi__value round_trip) {
-    fi__value source = fi__view_base(round_trip->inputs[0]->inputs[0]);
-    fi__level_range own, given;
-    if (!fi__range_of_round_trip(round_trip, &own)) return false;
-    return own.lowest >= 0 || (fi__range_of_decoded(source, &given) && !fi__spans(&own, &given));
 }
 
 static bool fi__span_their_pieces(const fi__levels *levels, fi__value quantize) {
@@ -31866,8 +32031,10 @@ enum { FI__USUAL_FIELDS = 96, FI__LABEL_BITS = 21 };
 
 static fi__field *fi__add_field(fi__kernel_desc *d, const char *type, const char *name, int size,
                                 fi__size bits) {
-    fi__field field = {type, d->prefix, name,  size, (d->argument_bytes + size - 1) & -size,
-                       bits, NULL,      false, NULL, 0};
+    int alignment = FI__MIN(size, 64); /* that of a TensorMap */
+    fi__field field = {
+        type, d->prefix, name,  size, (d->argument_bytes + alignment - 1) & -alignment,
+        bits, NULL,      false, NULL, 0};
     FI__RESERVE(d->program->job, d->program->memory, d->fields, FI__USUAL_FIELDS);
     d->argument_bytes = field.at + size;
     FI__PUSH_IN(d->program->job, d->program->memory, d->fields, field);
@@ -33978,8 +34145,9 @@ static int fi__mask_rows(const fi__attention_problem *p, const fi__attention_til
 /* Those in which a step's masks wait. */
 static int64_t fi__mask_registers(const fi__attention_problem *p, const fi__attention_tile *tile) {
     int bias_bytes = p->computes_bias ? p->fetched_bias_bytes : (int)sizeof(float);
+    int mask_bytes = fi__adds_mask(p->node) ? (int)sizeof(float) : 2;
     return fi__mask_rows(p, tile, p->rule->bias) * tile->keys * bias_bytes / 16 +
-           fi__mask_rows(p, tile, p->rule->mask) * tile->keys / 8;
+           fi__mask_rows(p, tile, p->rule->mask) * tile->keys * mask_bytes / 16;
 }
 
 /* The others that live through a step. Addresses and fragments in flight need the rest. */
@@ -34010,14 +34178,27 @@ static int64_t fi__attention_registers(const fi__attention_problem *p,
            (fi__fetches_late(p, tile) ? 0 : fi__mask_registers(p, tile));
 }
 
+/* Where the softmax saturates, addresses for a second walk of the keys live through the first. */
+static int64_t fi__registers_left(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    return FI__MOST_ATTENTION_REGISTERS - fi__attention_registers(p, tile) -
+           (p->rule->highest_weight > 0 ? 20 : 0);
+}
+
 /* With one stage, whether registers are left for the next keys and values too. */
 static bool fi__holds_keys(const fi__attention_problem *p, const fi__attention_tile *tile) {
     const int64_t run = 128; /* the bytes of a row that neighbouring threads copy */
     int64_t size = (int64_t)fi_type_size(p->type), rows = FI__MAX(tile->keys, 4 * tile->warps);
     int64_t bytes = fi__round_up(p->width * size, run) + fi__round_up(p->value_width * size, run);
     int64_t registers = rows * bytes / 4 / (32 * (int64_t)tile->warps);
-    return tile->stages == 1 &&
-           fi__attention_registers(p, tile) + registers <= FI__MOST_ATTENTION_REGISTERS;
+    return tile->stages == 1 && registers <= fi__registers_left(p, tile);
+}
+
+/* Whether those addresses take the masks' registers. With two stages, a row of floats still fits.
+ */
+static bool fi__crowds_out_masks(const fi__attention_problem *p, const fi__attention_tile *tile) {
+    if (p->rule->highest_weight == 0) return false;
+    if (tile->stages == 1) return !fi__holds_keys(p, tile);
+    return fi__registers_left(p, tile) < 0 && fi__mask_registers(p, tile) > tile->keys / 4;
 }
 
 static bool fi__fits_attention(const fi__lowering *l, const fi__attention_problem *p,
@@ -34058,7 +34239,7 @@ static void fi__set_attention(fi__kernel_desc *d, const fi__attention_problem *p
     fi__set_macro(d, "SCORE_COLUMNS", tile->keys);
     fi__set_macro(d, "SCORE_SUMS", tile->keys / 2);
     fi__set_macro(d, "COMPUTES_BIAS", p->computes_bias);
-    fi__set(d, "FETCHES_LATE", fi__fetches_late(p, tile));
+    fi__set(d, "FETCHES_LATE", fi__fetches_late(p, tile) || fi__crowds_out_masks(p, tile));
     fi__set(d, "OCCUPANCY", tile->occupancy);
     fi__set(d, "IS_EXACT", p->is_exact);
     fi__set(d, "BIAS_ROWS", fi__mask_rows(p, tile, rule->bias));
@@ -34093,6 +34274,12 @@ static void fi__pass_quantizer(fi__kernel_desc *d, const fi__group *group) {
     d->program->origin = fi__join_origins(d->program->job, d->program->origin, group->origin);
     fi__pass_float(d, "output_scale", fi__known_parameter(quantize, FI__SCALE, 1));
     fi__pass_float(d, "output_zero", fi__known_parameter(quantize, FI__ZERO_POINT, 0));
+}
+
+static void fi__pass_highest_weight(fi__kernel_desc *d, const fi__attention_rule *rule) {
+    if (rule->highest_weight == 0) return;
+    fi__set_macro(d, "CLAMPS_WEIGHTS", 1);
+    fi__pass_float(d, "highest_weight", (float)rule->highest_weight);
 }
 
 static void fi__pass_extremes(fi__lowering *l, fi__kernel_desc *d, fi__value extremes) {
@@ -34144,6 +34331,7 @@ static void fi__build_attention(fi__lowering *l, const fi__group *group,
     fi__set(&d, "QUERY_STAGES", stages.queries);
     fi__set(&d, "STAGES", stages.keys);
     fi__pass_attention(&d, &p, tiles);
+    fi__pass_highest_weight(&d, p.rule);
     fi__pass_quantizer(&d, group);
     fi__pass_extremes(l, &d, group->extremes);
     if (is_pingpong) {
@@ -34252,13 +34440,13 @@ static double fi__padded_work(const fi__card *card, const fi__attention_problem 
 }
 
 /* The producer's threads cover at least 32 rows at a time, so narrower heads would overrun a run.
- */
+   It goes on to the next tile, and so cannot walk the keys again for weights that saturate. */
 static void fi__propose_pingpong(fi__lowering *l, const fi__group *group, fi__choices *choices) {
     const int64_t narrowest = 24, fewest_keys = 129, fewest_queries = 65;
     const fi__card *card = l->card;
     fi__attention_problem p = fi__flash_problem_of(l, group);
     if (FI__MIN(p.width, p.value_width) < narrowest || fi__guess(p.keys) < fewest_keys ||
-        fi__guess(p.queries) < fewest_queries)
+        fi__guess(p.queries) < fewest_queries || p.rule->highest_weight > 0)
         return;
     double each_score = fi__attending_microseconds(card, &p, fi__pingpong_tiles) /
                         fi__padded_work(card, &p, 64, 64);
@@ -34591,6 +34779,33 @@ static int64_t fi__built_in_stride(const fi__attention_problem *p, int input) {
     return fi__is_fixed(stride) ? fi__pin(stride) * fi__operand_bytes(p, input) : 0;
 }
 
+/* How many leading rows of that input are a state's from before this run, unless the rule's
+   `updated` says fewer. */
+static fi__size fi__held_keys(fi__lowering *l, const fi__attention_problem *p, int input) {
+    const fi__memref *memref = &p->inputs[input].memref;
+    fi__value x = fi__view_base(p->node->inputs[input]);
+    int state =
+        memref->buffer->storage == FI__IN_SLOT ? fi__state_in(l->script, memref->buffer->slot) : -1;
+    if (state < 0) return fi__fixed(0);
+    if (x->primitive == FI__INPUT) return p->keys;
+    int axis = x->primitive == FI__CONCAT                             ? x->as.axis
+               : x->primitive == FI__UPDATE_SLICE && p->rule->updated ? x->as.update.axis
+                                                                      : -1;
+    bool walks_axis = axis >= 0 && fi__surely_is(memref->offset, 0) &&
+                      fi__surely_equal(p->keys, fi__dim(x, axis)) &&
+                      fi__surely_equal(memref->strides[2], fi__destination(l, x)->strides[axis]);
+    return walks_axis ? fi__dim(l->schedule->state_inputs[state], axis) : fi__fixed(0);
+}
+
+static void fi__pass_held_keys(fi__lowering *l, fi__kernel_desc *d,
+                               const fi__attention_problem *p) {
+    fi__size of_keys = fi__held_keys(l, p, FI__KEYS);
+    fi__size held = fi__size_min(of_keys, fi__held_keys(l, p, FI__VALUES));
+    fi__set(d, "LOADS_EARLY",
+            l->card->features & FI__HAS_PDL && !p->rule->begins && !fi__surely_is(held, 0));
+    fi__pass_int(d, "held_keys", held);
+}
+
 static void fi__set_decoding(fi__kernel_desc *d, const fi__attention_problem *p,
                              const fi__decoding_layout *layout) {
     const fi__attention_rule *rule = p->rule;
@@ -34632,6 +34847,7 @@ static void fi__build_decoding(fi__lowering *l, const fi__group *group,
     d.reads_table = true;
     fi__set_decoding(&d, &p, &layout);
     fi__pass_attention(&d, &p, layout.tiles);
+    fi__pass_held_keys(l, &d, &p);
     fi__pass_splits(l, &d, &p, &layout, blocks);
     fi__pass_weights(l, &d, &p);
 
@@ -34682,6 +34898,8 @@ void fi__propose_flash_decode(fi__lowering *l, const fi__group *group, fi__choic
 
 
 
+
+#include <math.h>
 
 /* ---- Finding the inputs ---- */
 
@@ -34882,16 +35100,32 @@ static void fi__pass_row_input(fi__kernel_desc *d, const char *macro, const char
     fi__pass_attention_input(d, name, p, input);
 }
 
+/* The kernel clamps a product before it scales it. */
+static void fi__pass_clamp(fi__kernel_desc *d, const char *macro, const char *name,
+                           const fi__attention_rule *rule, int which) {
+    const fi__score_clamp *clamp = &rule->clamps[which];
+    double scale = which == FI__PRODUCT_CLAMP ? rule->scale : 1;
+    fi__set_macro(d, macro, 1);
+    d->prefix = name;
+    fi__pass_float(d, "_least", (float)(fi__clamped_score(clamp, -INFINITY) / scale));
+    fi__pass_float(d, "_most", (float)(fi__clamped_score(clamp, INFINITY) / scale));
+    d->prefix = NULL;
+}
+
 static void fi__pass_score_features(fi__kernel_desc *d, const fi__attention_problem *p) {
     const fi__attention_rule *rule = p->rule;
     fi__pass_row_input(d, "HAS_BEGINS", "begin", p, rule->begins);
     fi__pass_row_input(d, "HAS_ENDS", "end", p, rule->ends);
     fi__pass_row_input(d, "HAS_UNMASKED", "unmasked", p, rule->unmasked);
     fi__pass_row_input(d, "HAS_SINKS", "sink", p, rule->sinks);
-    if (fi__clamps_scores(rule)) {
-        fi__set_macro(d, "HAS_CLAMP", 1);
-        fi__pass_float(d, "least_product", (float)(rule->least / rule->scale));
-        fi__pass_float(d, "most_product", (float)(rule->most / rule->scale));
+    fi__pass_row_input(d, "HAS_UPDATED", "updated", p, rule->updated);
+    if (fi__has_clamp(rule, FI__PRODUCT_CLAMP))
+        fi__pass_clamp(d, "CLAMPS_PRODUCT", "product", rule, FI__PRODUCT_CLAMP);
+    if (fi__has_clamp(rule, FI__BIAS_CLAMP))
+        fi__pass_clamp(d, "CLAMPS_BIAS", "bias", rule, FI__BIAS_CLAMP);
+    if (fi__adds_mask(p->node)) {
+        fi__pass_clamp(d, "ADDS_MASK", "mask", rule, FI__MASK_CLAMP);
+        fi__set_type(d, "MaskElement", p->inputs[rule->mask].memref.type);
     }
     if (rule->cap == 0) return;
     fi__set_macro(d, "HAS_CAP", 1);
@@ -35028,6 +35262,7 @@ static fi__key fi__mix_rule(fi__key key, fi__value anchor, fi__size_detail detai
                                 rule->is_decoding, rule->weights_output != 0};
         if (rule->is_decoding || fi__has_score_features(rule))
             key = fi__mix_bytes(key, features, sizeof features);
+        if (rule->highest_weight > 0) key = fi__mix(key, 1);
         for (int i = FI__VALUES + 1; detail == FI__EXACT_SIZES && i < anchor->input_count; i++)
             key = fi__mix_extents(key, anchor, anchor->inputs[i], detail);
         return fi__mix_bytes(key, masks, sizeof masks);
@@ -35900,6 +36135,7 @@ enum {
     FI__MOST_GEMV_LOADS = 16,              /* that a thread has in flight */
     FI__MOST_PACKED_LOADS = 8,             /* the same; decoding needs more warps, and more code */
     FI__MOST_SCALAR_SUMS = 16,             /* of a thread, without tensor cores */
+    FI__LOADED_BYTES_PER_CYCLE = 40,       /* by a multiprocessor */
     FI__MOST_GEMV_REGISTERS = 128,
     FI__REGISTER_FILE = 1 << 16
 };
@@ -35907,6 +36143,7 @@ enum {
 typedef struct fi__gemv_variant {
     const char *names[2]; /* without the prologue, and with it */
     int outputs, warps;
+    int band_rows; /* the most that a block takes */
 } fi__gemv_variant;
 
 /* A variant at one problem. It is all plain numbers, so a bucket has one grid. */
@@ -35916,7 +36153,7 @@ typedef struct fi__gemv {
     bool uses_mma, has_prologue, has_gate;
     fi__decoder decoder; /* its `packed` is NULL for a plain weight */
     int parts;           /* vectors of the left operand that one of the weight meets */
-    int rows;            /* the most that the kernel takes */
+    int rows, bands;     /* the kernel takes up to `bands` of `rows` each */
     int threads, steps;
     int occupancy; /* the blocks whose registers must fit on a multiprocessor */
     int64_t row_bytes, left_bytes, rounds, tiles, blocks;
@@ -36008,7 +36245,7 @@ static void fi__divide_depth(const fi__group *group, fi__gemv *g) {
 static void fi__divide_outputs(const fi__card *card, int64_t outputs, fi__gemv *g) {
     int fitting = g->occupancy;
     while (fitting > 1 && fi__shared_bytes_each(card, fitting) < g->shared_bytes) fitting--;
-    g->room = fitting * (int64_t)card->multiprocessors;
+    g->room = fitting * (int64_t)card->multiprocessors / g->bands;
     g->tiles = fi__ceil_div(outputs, g->variant->outputs);
     g->blocks = fi__even_share(g->tiles, FI__MAX(g->room, 1)); /* with none, it is not proposed */
 }
@@ -36038,6 +36275,8 @@ static fi__gemv fi__gemv_of(const fi__lowering *l, const fi__group *group,
     /* A loop keeps its batch, but elsewhere rows vary, and one kernel should serve them all. */
     if (g.uses_mma && !fi__runs_in_steps(l->schedule) && !fi__is_fixed(fi__dim(anchor, 1)))
         g.rows = FI__FEW_ROWS;
+    g.bands = (int)fi__ceil_div(g.rows, v->band_rows);
+    g.rows /= g.bands;
     g.threads = 32 * v->warps;
     g.row_bytes = g.left_bytes = fi__pin(fi__in_bytes(fi__dim(anchor->inputs[0], 2), g.type));
     g.parts = 1;
@@ -36115,6 +36354,7 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__pass_gemv_weight(l, &d, anchor, &g);
     fi__set(&d, "DEPTH", fi__pin(fi__dim(anchor->inputs[0], 2)));
     fi__set(&d, "ROWS", g.rows);
+    fi__set(&d, "BANDS", g.bands);
     fi__set(&d, "OUTPUTS", v->outputs);
     fi__set(&d, "SECTIONS", 1 + g.has_gate);
     fi__set(&d, "WARPS", v->warps);
@@ -36127,13 +36367,18 @@ static void fi__build_gemv(fi__lowering *l, const fi__group *group,
     fi__pass_fixed(&d, "prefetches_ahead", prefetched < fi__later_rounds(&g));
     fi__pass_left(l, &d, group, &g);
 
-    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks));
+    fi__launch *launch = fi__add_kernel(l, &d, candidate->name, fi__fixed(g.blocks * g.bands));
     launch->threads[0] = fi__fixed(g.threads / g.rows);
     launch->threads[1] = fi__fixed(g.rows);
     launch->shared_bytes = fi__fixed(g.shared_bytes);
 }
 
 /* ---- Proposing ---- */
+
+/* In a step, it is ready while the launch before still runs, and the next if there is room. */
+static bool fi__starts_early(const fi__lowering *l) {
+    return fi__runs_in_steps(l->schedule) && l->card->features & FI__HAS_PDL;
+}
 
 /* What one block's prologue keeps its multiprocessor busy for. */
 static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
@@ -36142,13 +36387,30 @@ static double fi__prologue_cycles(const fi__group *group, const fi__gemv *g) {
     return g->has_prologue ? for_each_element * elements : 0;
 }
 
+/* What a block loads of the left operand, for each tile. */
+static double fi__gemv_left_bytes(const fi__group *group, const fi__gemv *g) {
+    int64_t rows = FI__MIN(fi__guess(fi__dim(group->anchor, 1)), g->rows);
+    return g->has_prologue ? 0 : (double)(rows * g->left_bytes);
+}
+
+/* Blocks that start early land on the few multiprocessors that have room, and there wait for one
+   another's first round of the left operand. A few rows of it come with no more than the latency.
+ */
+static double fi__crowding_cycles(const fi__card *card, const fi__group *group, const fi__gemv *g) {
+    const double share_with_room = 1.0 / 3, free_bytes = 8 << 10;
+    double each = (double)(g->blocks * g->bands) / card->multiprocessors;
+    double others = fmin(ceil(each / share_with_room), g->occupancy) - ceil(each);
+    double bytes = fi__gemv_left_bytes(group, g) / (double)g->rounds;
+    return bytes < free_bytes ? 0 : others * bytes / FI__LOADED_BYTES_PER_CYCLE;
+}
+
 /* Those of a multiprocessor, to take in a tile's operands and to multiply them. */
 static double fi__gemv_tile_cycles(const fi__group *group, const fi__gemv *g) {
-    const double bytes_per_cycle = 40, scalar_terms_per_cycle = 32;
+    const double scalar_terms_per_cycle = 32;
     double outputs = g->variant->outputs, left_bytes = (double)g->left_bytes;
-    double left_rows = g->has_prologue ? 0 : (double)fi__guess(fi__dim(group->anchor, 1));
+    double weights = g->bands > 1 ? 0 : outputs * (double)g->row_bytes;
     double terms = g->uses_mma ? 0 : outputs * g->rows * left_bytes / (double)fi_type_size(g->type);
-    return fmax((outputs * (double)g->row_bytes + left_rows * left_bytes) / bytes_per_cycle,
+    return fmax((weights + fi__gemv_left_bytes(group, g)) / FI__LOADED_BYTES_PER_CYCLE,
                 terms / scalar_terms_per_cycle);
 }
 
@@ -36167,20 +36429,21 @@ static double fi__gemv_decoding_cycles(const fi__gemv *g, double blocks) {
 static double fi__gemv_microseconds(const fi__lowering *l, const fi__group *group,
                                     const fi__gemv *g) {
     const fi__card *card = l->card;
-    const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150;
+    const double rate = 0.93 * card->memory_rate, epilogue_cycles = 150, saved_by_one_round = 200;
     bool is_prefetched = fi__prefetched_rounds(card, g) == fi__later_rounds(g);
     double round_cycles = is_prefetched || g->decoder.packed ? 500 : 1000;
     if (!g->uses_mma && !g->has_prologue) round_cycles += 200 * (g->rows - 1); /* a load for each */
     double tiles = (double)fi__ceil_div(g->tiles, g->blocks),
-           neighbours = (double)fi__ceil_div(g->blocks, card->multiprocessors);
+           neighbours = (double)fi__ceil_div(g->blocks * g->bands, card->multiprocessors);
     double first = (double)(g->blocks * fi__round_bytes(g)),
            rest = fi__gemv_weight_bytes(g) - first;
     double chain = (tiles * (double)g->rounds - 1) * round_cycles + tiles * epilogue_cycles;
     double decoding = neighbours * tiles * fi__gemv_decoding_cycles(g, neighbours);
     double busy = fmax(neighbours * tiles * fi__gemv_tile_cycles(group, g), decoding);
     double tie_breaker = 0.01 * (chain + busy), unhidden = 0.3 * decoding;
-    /* In a step, it is ready while the launch before still runs, and the next if there is room. */
-    bool is_early = fi__runs_in_steps(l->schedule) && card->features & FI__HAS_PDL;
+    bool is_early = fi__starts_early(l);
+    if (is_early)
+        unhidden += fi__crowding_cycles(card, group, g) - !fi__later_rounds(g) * saved_by_one_round;
     double taken = (double)g->blocks / (double)g->room;
     double busy_share = is_early ? fmin((is_prefetched ? 2 : 1.1) * taken, 1) : 1;
     return (is_early ? 0.4 + 0.3 * taken : 1) * fi__launch_microseconds(card) + first / rate +
@@ -36208,16 +36471,27 @@ static bool fi__gemv_fits(const fi__card *card, const fi__group *group, const fi
            (!g->has_prologue || fi__suits_prologue(group, g->threads / g->rows, FI__GEMV_LANES));
 }
 
+/* Each band loads the weight again, which is free only if all of it arrives before the wait. */
+static bool fi__suits_bands(const fi__lowering *l, const fi__gemv *g) {
+    return g->variant->band_rows == FI__FEW_ROWS ||
+           (g->bands > 1 && fi__starts_early(l) && !fi__later_rounds(g));
+}
+
 void fi__propose_gemv(fi__lowering *l, const fi__group *group, fi__choices *choices) {
-#define FI__GEMV_VARIANT(outputs, warps)                                                           \
-    { {"gemv." #outputs "x" #warps, "gemv.fused." #outputs "x" #warps}, outputs, warps }
-    static const fi__gemv_variant variants[] = {FI__GEMV_VARIANT(8, 8), FI__GEMV_VARIANT(16, 4),
-                                                FI__GEMV_VARIANT(16, 8), FI__GEMV_VARIANT(16, 16),
-                                                FI__GEMV_VARIANT(32, 8)};
+#define FI__GEMV_VARIANT(bands, outputs, warps, rows)                                              \
+    {                                                                                              \
+        {"gemv." bands #outputs "x" #warps, "gemv.fused." bands #outputs "x" #warps}, outputs,     \
+            warps, rows                                                                            \
+    }
+    static const fi__gemv_variant variants[] = {
+        FI__GEMV_VARIANT("", 8, 8, 16),    FI__GEMV_VARIANT("", 16, 4, 16),
+        FI__GEMV_VARIANT("", 16, 8, 16),   FI__GEMV_VARIANT("", 16, 16, 16),
+        FI__GEMV_VARIANT("", 32, 8, 16),   FI__GEMV_VARIANT("by8.", 16, 8, 8),
+        FI__GEMV_VARIANT("by8.", 32, 8, 8)};
     if (!fi__suits_gemv(l, group->anchor)) return;
     for (int i = 0; i < 2 * FI__COUNT(variants); i += group->prologue ? 1 : 2) {
         const fi__gemv g = fi__gemv_of(l, group, &variants[i / 2], i % 2);
-        if (!fi__gemv_fits(l->card, group, &g)) continue;
+        if (!fi__gemv_fits(l->card, group, &g) || !fi__suits_bands(l, &g)) continue;
         fi__candidate *candidate =
             fi__propose(l, choices, g.variant->names[g.has_prologue],
                         fi__gemv_microseconds(l, group, &g), fi__build_gemv, g.variant);
@@ -36433,10 +36707,21 @@ static fi__coordinates fi__walk_across(fi__kernel_desc *desc, const fi__walk *pl
     return place;
 }
 
+/* Where one vector holds a pixel, all that follows from a lane's channel is known to the compiler.
+ */
+static int fi__map_lanes(const fi__shape *shape, const fi__memref *order) {
+    if (!shape->rank) return 1;
+    int lanes = fi__lanes_for(order->type), pixel = fi__channel_alignment(order->type);
+    fi__size channels = shape->dims[order->inner];
+    bool fills_one = fi__is_channels_last(shape->rank, order->inner) && fi__is_fixed(channels) &&
+                     fi__pin(channels) > FI__CHANNEL_ALIGNMENT && fi__pin(channels) <= pixel;
+    return fills_one ? pixel : lanes;
+}
+
 /* `across` is the axis that is contiguous in the source, if it is known. */
 static fi__kernel_desc fi__begin_map(fi__lowering *l, const fi__shape *shape,
                                      const fi__memref *order, int across, fi__coordinates *place) {
-    int lanes = shape->rank ? fi__lanes_for(order->type) : 1;
+    int lanes = fi__map_lanes(shape, order);
     fi__walk walk = {*shape, order->inner, lanes, fi__is_channels_last(shape->rank, order->inner)};
     fi__kernel_desc desc = fi__plain_desc(l, "map", lanes, NULL);
     desc.skeleton = FI__MAP_SKELETON;
@@ -37426,6 +37711,7 @@ void fi__lower_order(fi__lowering *l, const fi__group *group) {
 enum {
     FI__PANEL_ROW_BYTES = 128,
     FI__SWIZZLE_BYTES = 1024, /* wgmma's stages start on a multiple of this */
+    FI__BARRIER_BYTES = 64,   /* after them, for TMA */
     FI__FEWEST_PACKED_STAGES = 3,
     FI__MOST_PACKED_STAGES = 6
 };
@@ -37453,7 +37739,8 @@ static bool fi__fit_packed_tile(const fi__card *card, const fi__packed_variant *
     t->threads = 32 * v->warps * v->splits;
     t->stage_codes = v->splits * FI__PANEL_ROW_BYTES / (int)fi_type_size(d->type);
     t->stage_count = fi__ceil_div(d->depth, t->stage_codes);
-    int64_t code_bytes = t->stage_codes * d->bits / 8, spare = v->uses_wgmma * FI__SWIZZLE_BYTES;
+    int64_t code_bytes = t->stage_codes * d->bits / 8;
+    int64_t spare = v->uses_wgmma ? FI__SWIZZLE_BYTES + FI__BARRIER_BYTES : 0;
     t->stage_bytes =
         fi__round_up(v->splits * v->rows * FI__PANEL_ROW_BYTES +
                          t->outputs * (code_bytes + fi__scaling_bytes(d, t->stage_codes)),
@@ -37488,17 +37775,38 @@ static int fi__packed_fetch_ahead(const fi__program *p, const fi__packed_variant
     return FI__MAX(FI__MIN(FI__MIN(fitting, most), v->rows / 4), 1);
 }
 
+/* Of a row. */
+static int64_t fi__left_bytes(const fi__decoder *d) {
+    return fi__round_up(d->depth * (int64_t)fi_type_size(d->type), FI__VECTOR_BYTES);
+}
+
 static fi__kernel_desc fi__begin_packed_matmul(fi__lowering *l, const fi__group *group,
-                                               const fi__decoder *decoder, const char *name,
-                                               int lanes) {
-    fi__kernel_desc d = fi__begin_product(l, group, name, lanes, NULL);
+                                               const fi__packed_tile *t) {
+    const fi__decoder *decoder = &t->decoder;
+    fi__kernel_desc d = fi__begin_product(l, group, "packed_product", t->variant->lanes, NULL);
     int64_t size = (int64_t)fi_type_size(decoder->type);
-    int64_t left_bytes = fi__round_up(decoder->depth * size, FI__VECTOR_BYTES);
+    int64_t left_bytes = fi__left_bytes(decoder);
     fi__value padded = fi__pad_to(l->g, group->anchor->inputs[0], 2, fi__fixed(left_bytes / size));
     fi__memref left = fi__dense_operand(l, padded, decoder->type, &d.program->origin);
-    fi__pass_pointer(&d, "left", &left);
+    (t->variant->uses_wgmma ? fi__pass_tensor_map : fi__pass_pointer)(&d, "left", &left);
     fi__pass_fixed(&d, "left_bytes", left_bytes);
     return d;
+}
+
+/* The depth and the rows, and two axes of one place that copy_box expects. */
+static fi__tensor_map fi__map_left(fi__value anchor, const fi__packed_tile *t) {
+    int64_t size = (int64_t)fi_type_size(t->decoder.type);
+    fi__tensor_map map = FI__ZERO;
+    map.type = t->decoder.type;
+    map.rank = 4;
+    for (int i = 0; i < map.rank; i++) {
+        map.sizes[i] = fi__fixed(1);
+        map.box[i] = map.steps[i] = 1;
+        if (i) map.strides[i - 1] = fi__fixed(fi__left_bytes(&t->decoder));
+    }
+    map.sizes[0] = fi__fixed(t->decoder.depth), map.sizes[1] = fi__packed_rows(anchor);
+    map.box[0] = (uint32_t)(FI__PANEL_ROW_BYTES / size), map.box[1] = (uint32_t)t->variant->rows;
+    return map;
 }
 
 static void fi__build_packed(fi__lowering *l, const fi__group *group,
@@ -37509,9 +37817,11 @@ static void fi__build_packed(fi__lowering *l, const fi__group *group,
     fi__as_decoder(l, anchor, &t.decoder);
     fi__scale_last(&t.decoder);
     fi__fit_packed_tile(l->card, v, &t);
-    bool is_conv = anchor->primitive == FI__CONV;
-    fi__kernel_desc d = (is_conv ? fi__begin_packed_windows : fi__begin_packed_matmul)(
-        l, group, &t.decoder, "packed_product", v->lanes);
+    bool is_conv = anchor->primitive == FI__CONV, uses_tma = v->uses_wgmma && !is_conv;
+    fi__kernel_desc d =
+        is_conv ? fi__begin_packed_windows(l, group, &t.decoder, "packed_product", v->lanes)
+                : fi__begin_packed_matmul(l, group, &t);
+    fi__set_macro(&d, "USES_TMA", uses_tma);
     fi__set_macro(&d, "HAS_WINDOWS", is_conv);
     fi__pass_packed_weight(l, &d, &t.decoder);
     fi__set_macro(&d, "WGMMA_ROWS", v->uses_wgmma ? v->rows : 0);
@@ -37532,6 +37842,7 @@ static void fi__build_packed(fi__lowering *l, const fi__group *group,
     fi__launch *launch =
         fi__add_kernel(l, &d, candidate->name, fi__size_times(row_tiles, fi__packed_slices(&t)));
     launch->threads[0] = fi__fixed(t.threads);
+    if (uses_tma) FI__PUSH(l->job, launch->maps, fi__map_left(anchor, &t));
     fi__spread_blocks(l, launch, fi__fixed(t.shared_bytes));
 }
 
@@ -40671,8 +40982,11 @@ fi__kernel_list fi__worthwhile_kernels(fi__job *job, fi__planner *planner,
            total = fi__guessed_plan_microseconds(&planner->device.card, decisions, launches);
     bool is_step = false;
     FI__EACH (fi__decision, decision, *decisions) {
-        double price = decision->problem.is_step ? 0 : least_for_each * total;
-        if (!fi__repays_kernels(decision, &gains, price)) continue;
+        /* A step names even those with no gain, or the next lowering could settle for less. */
+        bool wants = decision->problem.is_step
+                         ? decision->offers.best.new_kernels.count > 0
+                         : fi__repays_kernels(decision, &gains, least_for_each * total);
+        if (!wants) continue;
         is_step |= decision->problem.is_step;
         gain += fi__gain_of(decision);
         FI__EACH (fi__kernel *, kernel, decision->offers.best.new_kernels)
@@ -41844,7 +42158,11 @@ bool fi__time_trials(fi__job *job, fi__planner *planner, fi__allocation *scratch
 
 
 
-enum { FI__MOST_PLAN_TRIALS = 14, FI__LONGEST_TIMED_PLAN = 200, FI__MOST_PLAN_BYTES = 1 << 30 };
+enum {
+    FI__MOST_PLAN_TRIALS = 14,
+    FI__MOST_TIMED_LAUNCHES = 2800, /* in all the plans that are timed for one layer */
+    FI__MOST_PLAN_BYTES = 1 << 30
+};
 
 typedef struct fi__tuner {
     fi__job *job;
@@ -42059,9 +42377,9 @@ static void fi__time_alone(fi__tuner *t, fi__tuning_task *task, fi__allocation *
 /* A short kernel's time depends on its neighbours: on whether it finds room to start beside the one
    before, and on what is left in L2. So for a short layer that recurs, the whole plan is timed with
    each of the best. Returns how many those are. */
-static int fi__plan_trial_count(const fi__tuning_task *task) {
+static int fi__plan_trial_count(const fi__tuning_task *task, int allowed) {
     const double least_share = 0.05, longest = 30 /* microseconds */, furthest_behind = 1.4;
-    const int fewest_uses = 4, most = FI__MIN(task->trials.count, FI__MOST_PLAN_TRIALS);
+    const int fewest_uses = 4, most = FI__MIN(task->trials.count, allowed);
     const fi__trial *trials = task->trials.items;
     if (!task->winner || task->uses < fewest_uses || task->share < least_share ||
         trials->candidate->microseconds > longest)
@@ -42072,11 +42390,11 @@ static int fi__plan_trial_count(const fi__tuning_task *task) {
     return count;
 }
 
-static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, fi__allocation *scratch) {
+static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, int count,
+                             fi__allocation *scratch) {
     const fi__candidate *winner = task->winner;
     fi__trials plans = FI__ZERO;
-    for (const fi__trial *alone = task->trials.items; plans.count < fi__plan_trial_count(task);
-         alone++) {
+    for (const fi__trial *alone = task->trials.items; plans.count < count; alone++) {
         fi__set_winner(t, task, alone->candidate);
         FI__PUSH(t->job, plans, fi__make_trial(t->job, alone->candidate, fi__lower_anew(t), 1));
     }
@@ -42093,13 +42411,15 @@ static void fi__time_in_plan(fi__tuner *t, fi__tuning_task *task, fi__allocation
 static void fi__refine_in_plan(fi__tuner *t, fi__allocation *scratch) {
     FI__ARRAY(fi__tuning_task *) close = FI__ZERO;
     FI__EACH (fi__tuning_task *, task, t->tasks)
-        if (fi__plan_trial_count(*task) > 1) FI__PUSH(t->job, close, *task);
+        if (fi__plan_trial_count(*task, FI__MOST_PLAN_TRIALS) > 1) FI__PUSH(t->job, close, *task);
     if (!close.count) return;
     fi__trial plan = fi__make_trial(t->job, NULL, fi__lower_anew(t), 1);
-    if (plan.launches.count > FI__LONGEST_TIMED_PLAN || plan.scratch_bytes > FI__MOST_PLAN_BYTES)
-        return;
+    const int fewest = 6;
+    int allowed = FI__MIN(FI__MOST_TIMED_LAUNCHES / plan.launches.count, (int)FI__MOST_PLAN_TRIALS);
+    if (allowed < fewest || plan.scratch_bytes > FI__MOST_PLAN_BYTES) return;
     for (int round = 0; round < FI__MIN(close.count, 2); round++)
-        FI__EACH (fi__tuning_task *, task, close) fi__time_in_plan(t, *task, scratch);
+        FI__EACH (fi__tuning_task *, task, close)
+            fi__time_in_plan(t, *task, fi__plan_trial_count(*task, allowed), scratch);
 }
 
 static void fi__finish_task(fi__tuner *t, const fi__tuning_task *task) {
