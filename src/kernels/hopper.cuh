@@ -228,9 +228,9 @@ DEVICE void pin(u32 &operand) { asm volatile("" : "+r"(operand)::"memory"); }
 #define DEFINE_FP8_WGMMA(COLUMNS, COUNT) FP8_WGMMA(COLUMNS, COUNT)
 
 // `after` names the four operands that follow the sums.
-#define REGISTER_WGMMA_ASM(COUNT, shape, after, is_by_rows) \
+#define REGISTER_WGMMA_ASM(COUNT, shape, after, options) \
     asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %2, 0; wgmma.mma_async.sync.aligned.m64" \
-                 shape " {" SUMS_##COUNT "}, " after ", %1, keep, 1, 1, " #is_by_rows "; }" \
+                 shape " {" SUMS_##COUNT "}, " after ", %1, keep, 1, 1" options "; }" \
                  : "+r"(unused), "+l"(b), "+r"(accumulate), BIND_##COUNT("+f", 0) \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
@@ -239,12 +239,14 @@ DEVICE void pin(u32 &operand) { asm volatile("" : "+r"(operand)::"memory"); }
     DEVICE void name(float (&sums)[COUNT], const u32 (&a)[4], u64 b, int accumulate) { \
         u32 unused = 0; \
         if constexpr (IS_SAME<T, f16>) \
-            REGISTER_WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.f16.f16", after, is_by_rows); \
-        else REGISTER_WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", after, is_by_rows); \
+            REGISTER_WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.f16.f16", after, ", " #is_by_rows); \
+        else if constexpr (IS_SAME<T, bf16>) \
+            REGISTER_WGMMA_ASM(COUNT, "n" #COLUMNS "k16.f32.bf16.bf16", after, ", " #is_by_rows); \
+        else REGISTER_WGMMA_ASM(COUNT, "n" #COLUMNS "k8.f32.tf32.tf32", after, ""); \
     }
 
-// Both are in 16 bits, with `a` in registers as for mma. In the second, the rows of `b` are
-// contiguous.
+// Both have `a` in registers, as for mma. In the second, which is only for 16 bits, the rows of `b`
+// are contiguous.
 #define WGMMA_FROM_REGISTERS(COLUMNS, COUNT, after) \
     REGISTER_WGMMA(wgmma_from_registers, COLUMNS, COUNT, after, 0)
 #define WGMMA_BY_ROWS(COLUMNS, COUNT, after) REGISTER_WGMMA(wgmma_by_rows, COLUMNS, COUNT, after, 1)

@@ -6,6 +6,7 @@
 // which takes its own 128 bytes of a stage's depth.
 //
 // Settings: those of packed.cuh, ROWS, WARPS, SPLITS, STAGES, STAGE_BYTES, FETCH_AHEAD, OCCUPANCY,
+// FETCHES_EARLY if the epilogue's first loads have registers during the main loop,
 // and the macros WGMMA_ROWS, which is ROWS or else 0 for mma.sync, HAS_WINDOWS and USES_TMA.
 #include "copies.cuh"
 #include "packed.cuh"
@@ -30,11 +31,19 @@ DEVICE u32 own_set() { return SPLITS > 1 ? __shfl_sync(~0u, threadIdx.x / SET_TH
 DEVICE u32 first_own_output() { return threadIdx.x % SET_THREADS / 4 * LANES; }
 DEVICE u32 swizzled(u32 row, u32 vector) { return row * 128 + (vector ^ row) % 8 * 16; }
 
-// The outputs that a warp reads together are neighbours here, and so lie in different banks.
+// The eight outputs that a warp reads together are neighbours here, and so lie in different banks.
+// Their order is swizzled so that the eight vectors which are copied together do too.
 DEVICE u32 place_of_codes(u32 output, u32 byte) {
-    return CODES_START +
-           (byte / 16 * OUTPUTS + output % LANES * (OUTPUTS / LANES) + output / LANES) * 16 +
-           byte % 16;
+    constexpr int OWN_VECTORS = LANES * CODE_VECTORS, APART = OWN_VECTORS < 8 ? 8 / OWN_VECTORS : 1;
+    const u32 lane = output % LANES, vector = byte / 16;
+    const u32 column = output / LANES ^ (lane * CODE_VECTORS + vector) * APART % 8;
+    return CODES_START + (vector * OUTPUTS + lane * (OUTPUTS / LANES) + column) * 16 + byte % 16;
+}
+
+DEVICE void round_operand(u32 (&words)[4]) {
+#if __CUDA_ARCH__ >= 800
+    UNROLL for (int i = 0; i < 4 * IS_SAME<Element, float>; i++) words[i] = round_to_tf32(words[i]);
+#endif
 }
 
 #if WGMMA_ROWS
@@ -74,15 +83,8 @@ DEVICE void settle(Sums &sums) {
 DEVICE u32 first_stage() { return shared_address(shared_memory()); }
 DEVICE void settle(Sums &) {}
 
-DEVICE void round_operand(u32 (&words)[4]) {
-#if __CUDA_ARCH__ >= 800
-    UNROLL for (int i = 0; i < 4 * IS_SAME<Element, float>; i++) words[i] = round_to_tf32(words[i]);
-#endif
-}
-
 DEVICE void take_step(Sums &sums, u32 (&weights)[BLOCKS][4], u32 panel, int step) {
     const u32 lane = threadIdx.x % 32;
-    UNROLL for (int block = 0; block < BLOCKS; block++) round_operand(weights[block]);
     UNROLL for (int row = 0; row < ROWS; row += 16) {
         u32 left[4];
         load_matrices(left, panel + row * 128 +
@@ -278,6 +280,8 @@ DEVICE void decode(const Arguments &a, Fragments &weights, u32 stage, u32 set, i
                 reinterpret<Codes<READ>>(units[code / READ][l])
                     .decoded(a, code % READ / VECTOR_CODES, threadIdx.x % 4, scalings[l]);
     }
+    constexpr bool ARE_WHOLE = SCALES_LAST && IS_SAME<ZeroPoint, u8> && !HAS_CODEBOOK;
+    UNROLL for (int i = 0; i < 2 * BLOCKS * !ARE_WHOLE; i++) round_operand(weights[i % 2][i / 2]);
 }
 
 // Into the first set's, in a fixed order.
@@ -292,24 +296,31 @@ DEVICE void join_sets(Sums &sums, u32 set) {
         sums[i % BLOCKS][i % COUNT / BLOCKS] += laid[i * SET_THREADS];
 }
 
-DEVICE void store(const Tile &tile, const Sums &sums) {
-    constexpr int ITEMS = ROWS / 4;
+struct Epilogue {
+    static constexpr int ITEMS = ROWS / 4;
+    const Tile &tile;
     Fetched fetched[FETCH_AHEAD];
-    Extremes extremes;
     Scalings<LANES>::Run<Scale> scales;
-    if (SCALES_LAST) scales.load(tile.a.scales, tile.place(0).vector * LANES);
-    UNROLL for (int item = -FETCH_AHEAD; item < ITEMS; item++) {
-        Fetched &own = fetched[(item + FETCH_AHEAD) % FETCH_AHEAD];
-        if (item >= 0) {
+
+    DEVICE void start() {
+        if (SCALES_LAST) scales.load(tile.a.scales, tile.place(0).vector * LANES);
+        UNROLL for (int item = 0; item < FETCH_AHEAD; item++)
+            fetch(tile.a, tile.place(item), fetched[item]);
+    }
+
+    DEVICE void store(const Sums &sums) {
+        Extremes extremes;
+        UNROLL for (int item = 0; item < ITEMS; item++) {
+            Fetched &own = fetched[item % FETCH_AHEAD];
             float total[LANES];
             EACH_LANE (l) total[l] = sums[l / 2][item / 2 * 4 + l % 2 * 2 + item % 2];
             EACH_LANE (l) total[l] *= SCALES_LAST ? widen(scales[l]) : 1.0f;
             finish<false>(tile.a, tile.place(item), own, total, extremes);
+            if (item + FETCH_AHEAD < ITEMS) fetch(tile.a, tile.place(item + FETCH_AHEAD), own);
         }
-        if (item + FETCH_AHEAD < ITEMS) fetch(tile.a, tile.place(item + FETCH_AHEAD), own);
+        publish(tile.a, extremes);
     }
-    publish(tile.a, extremes);
-}
+};
 
 // Decoding runs a turn ahead of multiplying. The block meets just after a stage's first turn has
 // started, so the tensor cores are busy while it waits and while it asks for a later stage. On
@@ -328,6 +339,8 @@ __launch_bounds__(THREADS, OCCUPANCY) void packed_product(const __grid_constant_
         tile.left.load(stage, first + stage * STAGE_BYTES).land();
         commit_copies();
     }
+    Epilogue epilogue{tile};
+    if (FETCHES_EARLY && !set) epilogue.start();
     await_copies<STAGES - 2>();
     tile.left.publish();
     __syncthreads();
@@ -363,5 +376,7 @@ __launch_bounds__(THREADS, OCCUPANCY) void packed_product(const __grid_constant_
     settle(sums);
     await_copies<0>();
     if (SPLITS > 1) join_sets(sums, set);
-    if (!set) store(tile, sums);
+    if (set) return;
+    if (!FETCHES_EARLY) epilogue.start();
+    epilogue.store(sums);
 }

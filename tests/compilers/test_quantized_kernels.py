@@ -58,6 +58,7 @@ def test_attention_whose_softmax_saturates(nvrtc, cpu, architecture, tactic, wid
     [
         ("sm_90a", "packed.wgmma.128x256", 512, "--fp16", {"zeros": np.uint8}),
         ("sm_90a", "packed.wgmma.256x128", 512, "--bf16", {"bits": 8}),
+        ("sm_90a", "packed.wgmma.64x64.split2", 512, "--verbose", {}),
         ("sm_80", "packed.mma.128x256", 512, "--fp16", {"zeros": np.uint8}),
         ("sm_120", "packed.mma.64x256", 512, "--verbose", {}),
         ("sm_90a", "gemv.32x8", 1, "--fp16", {"zeros": np.uint8, "block": 16}),

@@ -70,9 +70,9 @@ def test_mma_on_turing(gpu, round_):
 
 
 @pytest.mark.parametrize("round_", ROUNDS)
-@pytest.mark.parametrize("precision", PRECISIONS[:2])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_wgmma(gpu, precision, round_):
-    turn = 2 * round_ + PRECISIONS.index(precision)
+    turn = 3 * round_ + PRECISIONS.index(precision)
     check_family(as_architecture(gpu, "sm_90"), "packed.wgmma", 70, precision, turn)
 
 
