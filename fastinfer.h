@@ -37747,7 +37747,8 @@ static bool fi__fit_packed_tile(const fi__card *card, const fi__packed_variant *
                      v->uses_wgmma ? FI__SWIZZLE_BYTES : FI__PANEL_ROW_BYTES);
     for (t->occupancy = v->occupancy;; t->occupancy--) {
         int64_t fitting = (fi__shared_bytes_each(card, t->occupancy) - spare) / t->stage_bytes;
-        t->stages = FI__MIN(fitting, (int)FI__MOST_PACKED_STAGES);
+        int64_t useful = FI__MAX(t->stage_count + 1, (int)FI__FEWEST_PACKED_STAGES);
+        t->stages = FI__MIN(FI__MIN(fitting, useful), (int)FI__MOST_PACKED_STAGES);
         if (t->occupancy == 1 || t->stages >= FI__FEWEST_PACKED_STAGES) break;
     }
     t->shared_bytes = spare + t->stages * t->stage_bytes;
@@ -37766,6 +37767,12 @@ static fi__size fi__row_tiles(fi__value anchor, const fi__packed_tile *t) {
 
 static int64_t fi__packed_slices(const fi__packed_tile *t) {
     return fi__ceil_div(t->decoder.outputs, t->outputs);
+}
+
+/* Small tiles have, and a short product would otherwise end by waiting for its epilogue's loads. */
+static bool fi__has_spare_registers(const fi__packed_tile *t) {
+    const int most_sums = 32;
+    return t->variant->uses_wgmma && t->variant->rows * t->variant->lanes / 4 <= most_sums;
 }
 
 /* The epilogue has the registers that the fragments had. */
@@ -37831,6 +37838,7 @@ static void fi__build_packed(fi__lowering *l, const fi__group *group,
     fi__set(&d, "STAGES", t.stages);
     fi__set(&d, "STAGE_BYTES", t.stage_bytes);
     fi__set(&d, "FETCH_AHEAD", fi__packed_fetch_ahead(d.program, v));
+    fi__set(&d, "FETCHES_EARLY", fi__has_spare_registers(&t));
     fi__set(&d, "OCCUPANCY", t.occupancy);
 
     fi__pass_fixed(&d, "stage_count", t.stage_count);
@@ -37856,8 +37864,11 @@ static double fi__packed_stage_cycles(const fi__card *card, const fi__packed_til
     double products = v->uses_wgmma ? 0 : flops / 4096 * (1 + 1.0 / v->lanes);
     double instructions = codes / 32 * fi__decoding_instructions(&t->decoder) + products +
                           for_each_warp * t->threads / 32;
-    return fmax(fmax(flops / rate, instructions / schedulers) / share_of_peak,
-                (double)t->stage_bytes / bytes_per_cycle);
+    double multiplying = flops / rate, issuing = instructions / schedulers;
+    /* Warpgroups decode at the same time, which only the longest products hide in part. */
+    double busy = v->uses_wgmma ? multiplying + issuing * v->splits * 128 / FI__MAX(v->rows, 128)
+                                : fmax(multiplying, issuing) / share_of_peak;
+    return fmax(busy, (double)t->stage_bytes / bytes_per_cycle);
 }
 
 static double fi__packed_microseconds(const fi__card *card, fi__value anchor,
@@ -37866,7 +37877,7 @@ static double fi__packed_microseconds(const fi__card *card, fi__value anchor,
     double tiles = ceil(rows / t->variant->rows) * (double)fi__packed_slices(t);
     double each = ceil(tiles / card->multiprocessors), busy = fi__packed_stage_cycles(card, t);
     /* A lone warp on a scheduler cannot hide its own waits. */
-    double waiting = t->variant->uses_wgmma ? 80 : t->threads > 128 ? 200 : 350;
+    double waiting = t->variant->uses_wgmma ? 0 : t->threads > 128 ? 200 : 350;
     double storing = t->variant->rows * t->outputs / 8.0;
     double cycles = fmax(each * (stages * busy + storing),
                          ceil(each / t->occupancy) * (stages * (busy + waiting) + storing + 1500));
@@ -37886,10 +37897,12 @@ static bool fi__leaves_registers(const fi__card *card, fi__value anchor, const f
            (anchor->primitive != FI__CONV || v->warps > 4);
 }
 
-/* Convolutions have not been timed in this kernel, so only the tuner's clock should choose it over
-   wgmma, whose guesses were fitted to timings. */
-static double fi__toll_on_windows(const fi__lowering *l, fi__value anchor) {
-    return anchor->primitive == FI__CONV && l->card->features & FI__HAS_WGMMA ? 1.6 : 1;
+/* On many rows, small tiles of mma.sync have taken over half as long again as they are guessed to.
+   Convolutions have not been timed in this kernel, so only the tuner's clock should choose it. */
+static double fi__toll_on_hopper(const fi__lowering *l, fi__value anchor, bool uses_wgmma) {
+    bool is_doubted =
+        anchor->primitive == FI__CONV || (!uses_wgmma && fi__guess(fi__packed_rows(anchor)) > 64);
+    return is_doubted && l->card->features & FI__HAS_WGMMA ? 1.6 : 1;
 }
 
 static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choices *choices,
@@ -37916,15 +37929,17 @@ static void fi__propose_packed(fi__lowering *l, const fi__group *group, fi__choi
         (anchor->primitive == FI__CONV && !fi__has_packed_windows(l, anchor)))
         return;
     fi__scale_last(&t.decoder);
-    /* wgmma would truncate a left operand of float32. */
-    bool allows_tf32 = !uses_wgmma && fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
+    /* wgmma would truncate a left operand of float32 that TMA has not rounded. */
+    bool allows_tf32 = !(uses_wgmma && anchor->primitive == FI__CONV) &&
+                       fi__precision_of(l->schedule, anchor) != FI_PRECISION_EXACT;
     if ((!fi__is_half(t.decoder.type) && !allows_tf32) || !fi__has_mma_for(l->card, t.decoder.type))
         return;
     for (const fi__packed_variant *v = variants; v < variants + FI__COUNT(variants); v++) {
         if (!fi__leaves_registers(l->card, anchor, &t.decoder, v)) continue;
         if (v->uses_wgmma != uses_wgmma || !fi__fit_packed_tile(l->card, v, &t)) continue;
         fi__propose(l, choices, v->name,
-                    fi__toll_on_windows(l, anchor) * fi__packed_microseconds(l->card, anchor, &t),
+                    fi__toll_on_hopper(l, anchor, uses_wgmma) *
+                        fi__packed_microseconds(l->card, anchor, &t),
                     fi__build_packed, v)
             ->decodes_weight = true;
     }
