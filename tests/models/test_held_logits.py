@@ -17,6 +17,7 @@ from harness import ROOT, assert_l2
 from bench.traffic.models import model_path
 
 LENGTHS, STEPS = np.array([5, 11, 1]), 3
+SKELETONS = os.environ.get("FASTINFER_TEST_SKELETONS")
 RANDOM = np.random.default_rng(0)
 
 on_each_device = pytest.mark.parametrize(
@@ -30,28 +31,33 @@ on_each_device = pytest.mark.parametrize(
 
 
 def path_of(name):
-    if skeletons := os.environ.get("FASTINFER_TEST_SKELETONS"):
-        return model_path(name, Path(skeletons))
+    if SKELETONS:
+        return model_path(name, Path(SKELETONS))
     is_exported = name != "whisper"
     return ROOT / f"models/optimized/{name}/model.onnx" if is_exported else model_path(name, None)
 
 
 def rounded(name):
-    """With the matrices that fp16 mode holds. In 30 random layers, they alone move logits 0.9%."""
-    model = onnx.load(path_of(name))
+    """With the matrices that fp16 mode holds.
+
+    Random ones of SmolLM2's own spread amplify rounding 50 times as much as its real ones do, which
+    alone moves logits by 1%. At half the spread it is 0.15%, and wrong positions still give 3%.
+    """
+    model, spread = onnx.load(path_of(name)), np.float32(0.5 if SKELETONS else 1)
     for tensor in model.graph.initializer:
         if tensor.data_type == tensor.FLOAT and len(tensor.dims) == 2:
-            values = onnx.numpy_helper.to_array(tensor).astype(np.float16).astype(np.float32)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+            values = (spread * onnx.numpy_helper.to_array(tensor)).astype(np.float16)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values.astype(np.float32), tensor.name))
     return model.SerializeToString()
 
 
 def logits_of_both(name, place, precision, feeds):
     """For each step: ours with the cache held, and ONNX Runtime's with it fed back."""
+    model = rounded(name) if precision == "fp16" else path_of(name)
     ours = fastinfer.InferenceSession(
-        path_of(name), device=place, precision=precision, state="kv_cache", tuning=False
+        model, device=place, precision=precision, state="kv_cache", tuning=False
     ).create_state()
-    theirs = onnxruntime.InferenceSession(rounded(name) if precision == "fp16" else path_of(name))
+    theirs = onnxruntime.InferenceSession(model)
     names = [x.name.replace("present", "past_key_values") for x in theirs.get_outputs()]
     cache = {
         x.name: np.zeros((len(LENGTHS), x.shape[1], 0, 64), np.float32)
