@@ -60,7 +60,7 @@ def run_arguments(tmp_path):
         *[(f"bench MODEL --duration={text}", "--duration") for text in ("1s", "-1", "nan", "inf")],
         ("run MODEL --inputDir=in", "--outputDir"),
         ("run MODEL --outputDir=out --device=cpu", "--inputDir"),
-        ("bench MODEL --int8", "quantised"),
+        ("bench MODEL --int8", "quantized"),
         ("bench MODEL --saveEngin=x", "did you mean --saveEngine?"),
         ("bench MODEL --useCudaGraph --noCudaGraph", "not both"),
         ("bench MODEL --percentile=101", "--percentile"),
