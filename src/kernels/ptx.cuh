@@ -180,26 +180,23 @@ DEVICE float power_of_two(float x) {
     return x;
 }
 
-// 16 bytes of a weight that is read only once, or else zeros. They are not kept in L1. It is no
-// ld.nc, since ptxas moves those to after await_earlier_kernels.
+// Returns 16 bytes, or else zeros. It is no ld.nc, since ptxas moves those to after
+// await_earlier_kernels.
+#define LOAD_IF(exists, from, caching)                                                             \
+    uint4 v = {};                                                                                  \
+    asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %5, 0;"                                 \
+                 "@exists ld.global" caching ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                   \
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                      \
+                 : "l"(from), "r"(int(exists)));                                                   \
+    return v
+
+// Of a weight that is read only once, and so is not kept in L1.
 DEVICE uint4 load_streamed(const uint4 *from, bool exists) {
-    uint4 v = {};
-    asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %5, 0;"
-                 "@exists ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-                 : "l"(from), "r"(int(exists)));
-    return v;
+    LOAD_IF(exists, from, ".L1::no_allocate.L2::128B");
 }
 
-// The same for what a kernel that still runs may write: each call asks L2 again.
-DEVICE uint4 load_current(const void *from, bool exists) {
-    uint4 v = {};
-    asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %5, 0;"
-                 "@exists ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-                 : "l"(from), "r"(int(exists)));
-    return v;
-}
+// Of what a kernel that still runs may write: each call asks L2 again.
+DEVICE uint4 load_current(const void *from, bool exists) { LOAD_IF(exists, from, ".cg"); }
 
 // Where a copy leaves what it has read. With the last, L2 also fetches the rest of the line.
 enum Caching { IN_L2, IN_L1, LINE_IN_L2 };
